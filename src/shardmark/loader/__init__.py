@@ -1,0 +1,1 @@
+"""Delivery: workers, ranks, and a feed for each kind of dataset."""

@@ -1,0 +1,1 @@
+"""Where rows come from: files and their bytes, the deal into lanes, and a reader for each format."""

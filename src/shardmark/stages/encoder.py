@@ -1,0 +1,116 @@
+"""Text to ids by the fastest way that gives the tokenizer's own ids."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmark.randomness import digest
+
+Encoded = tuple[NDArray[np.int32], NDArray[np.int64]]
+"""All documents' ids end to end, and the offsets at which they begin and end."""
+
+_FIXED = ("Hello, world! It's 12345 o'clock.", " two  spaces\n\n\ttab ", "Ünïcödé 日本語 😀")  # in fingerprints: keep
+_HARD = (
+    *_FIXED,
+    *("", " ", "\n", "a", "   lead", "trail   ", "\r\n\r\n", " \n \n  x", "\0\x04\x1c\x1f\x7f\x85\xa0\xad"),
+    *("I'LL we'Ve don\u2019t 'tis ''s", "3.14 1,000,000 0x1F ٣٤٥ ²½ Ⅷ", "camelCase snake_case ALLCAPS ǅ İß\u017f"),
+    *("e\u0301 é ﬁ Å \uff21\uff11", "\ufeff\u200b\u200d\u2028\u3000\ufffd", "👩‍👩‍👧 🇩🇪 \U0010ffff", "▁Ġ ##ing"),
+    *("العربية עברית हिन्दी ภาษาไทย 한국어 Ελλάς русский", "def f(x):\n    return {'a': [x ** 2]}  # ok\n\n"),
+    *("https://example.org/a?b=c&d=%20", "=" * 300, " " * 300 + "x", "ab" * 2000, "word " * 3000),
+)
+_FIRST_CHECKS = 32  # documents; after them, one character in so many is checked:
+_CHECK_EVERY = 1000
+
+
+class Disagreement(Exception):
+    """Its argument is the index of a document for which the fast ids are not the tokenizer's."""
+
+
+class Encoder:
+    """Takes a transformers tokenizer, a ``tokenizers.Tokenizer``, or any callable that returns ``input_ids``."""
+
+    def __init__(self, tokenizer: Any, fast: bool) -> None:
+        if isinstance(tokenizer, str) or not (callable(tokenizer) or hasattr(tokenizer, "encode_batch")):
+            raise TypeError("tokenize needs a tokenizer object, such as AutoTokenizer.from_pretrained(name) gives.")
+        self.tokenizer, self.fast = tokenizer, fast
+        self._size = -1
+        self._checked = self._unchecked = 0
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Build now, so that forked workers inherit the result; again if tokens were added since."""
+        size = len(self.tokenizer) if hasattr(self.tokenizer, "__len__") else 0
+        if size != self._size:
+            vocabulary: list[Any] = sorted(getattr(self.tokenizer, "get_vocab", dict)().items())
+            self._size, self.identity = size, digest(vocabulary, self.own(_FIXED))
+            self.name, self._encode = self._choose()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_encode": None}
+
+    def own(self, texts: Sequence[str]) -> list[list[int]]:
+        tokenizer = self.tokenizer
+        if hasattr(tokenizer, "model_max_length"):
+            return list(tokenizer(list(texts), return_attention_mask=False, verbose=False)["input_ids"])
+        return [
+            list(tokenizer(text)["input_ids"] if callable(tokenizer) else tokenizer.encode(text).ids) for text in texts
+        ]
+
+    def encode(self, texts: list[str]) -> Encoded:
+        if self._encode is None:
+            self.name, self._encode = self._choose()
+        ids, offsets = self._encode(texts)
+        self._unchecked += sum(map(len, texts))
+        i = self._checked % len(texts)
+        if self.name != "own" and (self._checked < _FIRST_CHECKS or self._unchecked > _CHECK_EVERY * len(texts[i])):
+            self._checked, self._unchecked = self._checked + 1, 0
+            if ids[offsets[i] : offsets[i + 1]].tolist() != self.own(texts[i : i + 1])[0]:
+                raise Disagreement(i)
+        return ids, offsets
+
+    def _choose(self) -> tuple[str, Callable[[list[str]], Encoded]]:
+        backend = getattr(self.tokenizer, "backend_tokenizer", self.tokenizer)
+        if self.fast and hasattr(backend, "to_str"):
+            added = [token.content for token in backend.get_added_tokens_decoder().values()][:500]
+            hard = [*_HARD, *(f"{token}a {token} b{token}" for token in added)]
+            expected = _flat(self.own(hard))
+            for name, build in _candidates(backend):
+                with suppress(Exception):  # not installed, or it does not take this tokenizer
+                    encode = build()
+                    if all(np.array_equal(got, want) for got, want in zip(encode(hard), expected)):
+                        return name, encode
+                logging.getLogger("shardmark").info("%s is missing or does not match the tokenizer", name)
+        return "own", lambda texts: _flat(self.own(texts))
+
+
+def _candidates(backend: Any) -> Iterator[tuple[str, Callable[[], Callable[[list[str]], Encoded]]]]:
+    # Both are built from the live object: a tokenizer.json can disagree with what transformers made of it.
+    def with_fastokens() -> Callable[[list[str]], Encoded]:
+        import fastokens
+
+        encoder = fastokens.Tokenizer.from_json_str(backend.to_str())
+
+        def encode(texts: list[str]) -> Encoded:
+            ids, offsets = encoder.encode_batch_flat(texts, True, backend.encode_special_tokens)
+            return np.frombuffer(ids, np.int32), np.frombuffer(offsets, np.int64)
+
+        return encode
+
+    def without_offsets() -> Callable[[list[str]], Encoded]:
+        twin = type(backend).from_str(backend.to_str())  # the user's own may be told to truncate at any time
+        twin.encode_special_tokens = backend.encode_special_tokens
+        return lambda texts: _flat([encoding.ids for encoding in twin.encode_batch_fast(texts)])
+
+    if not (backend.truncation or backend.padding):
+        yield "fastokens", with_fastokens
+        yield "tokenizers", without_offsets
+
+
+def _flat(documents: list[list[int]]) -> Encoded:
+    offsets = np.cumsum([0, *map(len, documents)], dtype=np.int64)
+    return np.fromiter(chain.from_iterable(documents), np.int32, offsets[-1]), offsets

@@ -1,0 +1,59 @@
+"""The tests' Hub is the loopback one. Only tokenizers come from the real Hub."""
+
+import atexit
+import os
+import shutil
+import tempfile
+import uuid
+
+import pytest
+from hub import Hub
+from hypothesis import HealthCheck, settings
+
+REAL_HUB = os.environ.setdefault("SHARDMARK_REAL_HUB", os.environ.get("HF_ENDPOINT", "https://huggingface.co"))
+SCRATCH = tempfile.mkdtemp(prefix="shardmark-tests-")
+atexit.register(shutil.rmtree, SCRATCH, ignore_errors=True)
+HUB = Hub(SCRATCH)
+os.environ |= HUB.env | {"HF_DATASETS_CACHE": f"{SCRATCH}/.cache", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+import datasets  # noqa: E402
+
+datasets.config.USE_PARQUET_EXPORT = False
+datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
+datasets.disable_progress_bars()
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def hub():
+    HUB.reset()
+    yield HUB
+    HUB.reset()
+
+
+@pytest.fixture
+def repo(hub):
+    """The name of a new dataset repo. Its files go into ``hub.root / repo``."""
+    return f"org/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(scope="session")
+def tokenizer_folder():
+    from huggingface_hub import snapshot_download
+
+    files = ["tokenizer.json", "tokenizer_config.json", "config.json", "vocab.*", "merges.txt", "special_tokens_map.json"]
+    return lambda name: snapshot_download(name, endpoint=REAL_HUB, allow_patterns=files)
+
+
+@pytest.fixture(scope="session")
+def gpt2(tokenizer_folder):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(tokenizer_folder("openai-community/gpt2"))
+
+
+@pytest.fixture
+def user_env():
+    """The environment for a program that a user would run."""
+    return os.environ | {"HF_ENDPOINT": REAL_HUB, "MPLBACKEND": "Agg"}

@@ -1,0 +1,165 @@
+"""Files, streams and real ranks for the tests."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import multiprocessing
+import os
+import pickle
+import random
+import socket
+import traceback
+from datetime import timedelta
+from itertools import islice
+from multiprocessing.connection import wait
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+import torch.distributed as dist
+import zstandard
+from datasets import load_dataset
+
+from shardmark import StatefulIterableDataset
+
+PROSE = " ".join(" ".join(topics.values()).split())
+COMPRESS = {"gz": gzip.compress, "zst": zstandard.compress, "bz2": bz2.compress, "xz": lzma.compress}
+FORMATS = ["parquet", "jsonl", "jsonl.gz", "jsonl.zst", "jsonl.bz2", "jsonl.xz", "csv"]
+SCHEMA = pa.schema({"id": pa.int64(), "text": pa.string()})
+
+
+def row(number):
+    return {"id": number, "text": f"row {number} " + "word " * (number * 7 % 11) + "end"}
+
+
+def prose(number, size=400):
+    start = number * 7919 % (len(PROSE) - 4 * size)
+    return {"id": number, "text": PROSE[start : start + size // 4 + number * 31 % size]}
+
+
+def save(path, rows, group=10):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(rows, None if rows else SCHEMA), path, row_group_size=group)
+        return path
+    text = "".join(json.dumps(each) + "\n" for each in rows)
+    if ".csv" in path.name:
+        writer = csv.DictWriter(buffer := io.StringIO(), ["id", "text"])
+        writer.writeheader()
+        writer.writerows(rows)
+        text = buffer.getvalue()
+    elif ".txt" in path.name:
+        text = "".join(each["text"] + "\n" for each in rows)
+    path.write_bytes(COMPRESS.get(path.suffix[1:], bytes)(text.encode()))
+    return path
+
+
+def write(folder, sizes, kind="parquet", group=10, make=row, first=0):
+    """One file for each size, with ids that count on from ``first``."""
+    for number, size in enumerate(sizes):
+        save(Path(folder) / f"part-{number:03d}.{kind}", [make(i) for i in range(first, first + size)], group)
+        first += size
+    return folder
+
+
+def stream(folder, **options):
+    files = sorted(str(path) for path in Path(folder).iterdir() if path.is_file())
+    kind = Path(files[0]).name.split(".")[1]
+    builder = {"jsonl": "json", "txt": "text"}.get(kind, kind)
+    return load_dataset(builder, data_files=files, split="train", streaming=True, **options)
+
+
+def recipe(folder, **options):
+    return StatefulIterableDataset(stream(folder), **options)
+
+
+def plain(value):
+    if hasattr(value, "items"):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else value
+
+
+def take(loader, steps=None):
+    return [plain(batch) for batch in islice(loader, steps)]
+
+
+def ids(loader, steps=None):
+    return [number for batch in take(loader, steps) for number in batch["id"]]
+
+
+def saved(loader):
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+def resumed(loader, state):
+    loader.load_state_dict(json.loads(json.dumps(state)))
+    return loader
+
+
+def noise(_):
+    return {"noise": random.random() + np.random.rand() + torch.rand(()).item()}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def on_ranks(world_size, function, seconds=120):
+    """Run ``function(rank)`` in so many processes that form a gloo group, and return their results."""
+    port, context = free_port(), multiprocessing.get_context("fork")
+
+    def main(rank, pipe):
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), LOCAL_RANK=str(rank))
+        os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size), ACCELERATE_USE_CPU="true")
+        try:
+            dist.init_process_group("gloo", timeout=timedelta(seconds=seconds))
+            random.seed(rank), np.random.seed(rank), torch.manual_seed(rank)
+            pipe.send_bytes(pickle.dumps((True, function(rank))))
+        except BaseException:
+            pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
+        pipe.poll(seconds)  # rank 0 holds the store
+
+    pipes = [context.Pipe() for _ in range(world_size)]
+    processes = [context.Process(target=main, args=(rank, pipe[1])) for rank, pipe in enumerate(pipes)]
+    waiting, results = {pipe[0]: rank for rank, pipe in enumerate(pipes)}, {}
+    try:
+        for process in processes:
+            process.start()
+        while waiting:
+            ready = wait(list(waiting), seconds)
+            assert ready, f"ranks {list(waiting.values())} hang"
+            rank = waiting.pop(ready[0])
+            sound, results[rank] = pickle.loads(ready[0].recv_bytes())
+            assert sound, f"rank {rank} failed:\n{results[rank]}"
+    finally:
+        for process in reversed(processes):
+            process.kill()
+            process.join()
+    return [results[rank] for rank in range(world_size)]
+
+
+class Tally:
+    """Counts calls across processes."""
+
+    def __init__(self):
+        self._count = multiprocessing.get_context("fork").Value("q", 0)
+
+    def __call__(self, row):
+        with self._count.get_lock():
+            self._count.value += 1
+        return row
+
+    def read(self):
+        count, self._count.value = self._count.value, 0
+        return count
