@@ -21,7 +21,9 @@ import datasets  # noqa: E402
 datasets.config.USE_PARQUET_EXPORT = False
 datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
 datasets.disable_progress_bars()
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 
@@ -42,7 +44,14 @@ def repo(hub):
 def tokenizer_folder():
     from huggingface_hub import snapshot_download
 
-    files = ["tokenizer.json", "tokenizer_config.json", "config.json", "vocab.*", "merges.txt", "special_tokens_map.json"]
+    files = [
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "config.json",
+        "vocab.*",
+        "merges.txt",
+        "special_tokens_map.json",
+    ]
     return lambda name: snapshot_download(name, endpoint=REAL_HUB, allow_patterns=files)
 
 

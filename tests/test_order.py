@@ -46,7 +46,10 @@ def test_the_walk_goes_on_from_any_position_with_what_it_knew_there(lengths, run
 def test_each_step_is_dealt_whole_and_evenly(lengths, run, world_size, batch_size, position):
     ends = {}
     position = len(samples(walked(lengths, run, ends, 0).take(position)))
-    topology, order = Topology(len(lengths), run, world_size, batch_size, position), walked(lengths, run, ends, position)
+    topology, order = (
+        Topology(len(lengths), run, world_size, batch_size, position),
+        walked(lengths, run, ends, position),
+    )
     assert all(topology.reads(topology.owner(lane), lane) for lane in range(len(lengths)))
     while step := order.take(world_size * batch_size):
         batches, real = [samples(batch) for batch in topology.deal(step, ends)], samples(step)
@@ -58,7 +61,9 @@ def test_each_step_is_dealt_whole_and_evenly(lengths, run, world_size, batch_siz
             assert all(topology.reads(rank, lane) for rank, batch in enumerate(batches) for lane, _ in batch)
 
 
-@given(st.lists(st.integers(0, 1000), min_size=1, max_size=12), st.integers(1, 9), st.integers(1, 4), st.integers(0, 99))
+@given(
+    st.lists(st.integers(0, 1000), min_size=1, max_size=12), st.integers(1, 9), st.integers(1, 4), st.integers(0, 99)
+)
 @settings(max_examples=300)
 def test_the_deal_covers_every_unit_once(weights, lanes, spread, units):
     deal = Deal(weights, units, lanes, spread, seed=units)

@@ -57,7 +57,13 @@ def test_each_stage_resumes_at_every_step(tmp_path, stage, kind):
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    shapes = [([150], "parquet"), ([3, 90, 0, 41], "parquet"), ([80, 70], "jsonl"), ([9] * 11, "jsonl.zst"), ([99], "csv")]
+    shapes = [
+        ([150], "parquet"),
+        ([3, 90, 0, 41], "parquet"),
+        ([80, 70], "jsonl"),
+        ([9] * 11, "jsonl.zst"),
+        ([99], "csv"),
+    ]
     return [stream(write(tmp_path_factory.mktemp("data"), *shape)) for shape in shapes]
 
 
@@ -96,7 +102,10 @@ def busy(folder, **options):
 @pytest.mark.parametrize(
     "options",
     [{"num_workers": n, "prefetch_factor": [1, 2, 10][n % 3], "persistent_workers": n % 2 == 0} for n in range(1, 9)]
-    + [{"num_workers": 2, "multiprocessing_context": method, "persistent_workers": True} for method in ("spawn", "forkserver")],
+    + [
+        {"num_workers": 2, "multiprocessing_context": method, "persistent_workers": True}
+        for method in ("spawn", "forkserver")
+    ],
     ids=str,
 )
 def test_workers_change_nothing(tmp_path, options):
@@ -212,3 +221,9 @@ def test_the_checker_notices_a_loader_that_starts_again():
 
     with pytest.raises(AssertionError, match="Resumed at step 1, batch 1"):
         assert_resumes(lambda: Forgetful(range(6), 2))
+
+
+@pytest.mark.parametrize("kind", ["parquet", "jsonl", "csv"])
+def test_small_sorted_data_is_shuffled_throughout(tmp_path, kind):
+    loader = StatefulDataLoader(stream(write(tmp_path, [1000], kind, group=1000)), 32, shuffle=True)
+    assert np.mean([len({i // 100 for i in batch["id"]}) for batch in take(loader)]) > 9

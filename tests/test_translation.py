@@ -53,11 +53,15 @@ SEEKING = {
     "map async": lambda s: s.map(later),
     "map arrow": lambda s: s.with_format("arrow").map(doubled, batched=True, batch_size=5).with_format(None),
     "map arrow rows": lambda s: s.with_format("arrow").map(doubled, remove_columns=["text"]).with_format(None),
-    "map pandas": lambda s: s.select_columns(["id"]).with_format("pandas").map(lambda f: f + 1, batched=True).with_format(None),
+    "map pandas": lambda s: (
+        s.select_columns(["id"]).with_format("pandas").map(lambda f: f + 1, batched=True).with_format(None)
+    ),
     "filter": lambda s: s.filter(lambda row: row["id"] % 3 > 0),
     "filter options": lambda s: s.filter(lambda i, k: i % k > 0, input_columns=["id"], fn_kwargs={"k": 4}),
     "filter batched": lambda s: s.filter(lambda b: [i % 2 == 0 for i in b["id"]], batched=True, batch_size=5),
-    "filter arrow": lambda s: s.with_format("arrow").filter(lambda t: pc.less(t["id"], 30), batched=True).with_format(None),
+    "filter arrow": lambda s: (
+        s.with_format("arrow").filter(lambda t: pc.less(t["id"], 30), batched=True).with_format(None)
+    ),
     "select_columns": lambda s: s.select_columns(["text", "id"]),
     "remove_columns": lambda s: s.remove_columns("meta"),
     "rename_column": lambda s: s.rename_column("text", "body"),
@@ -120,7 +124,10 @@ def ours(source, **options):
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {kind: write(tmp_path_factory.mktemp("data"), [23, 9, 30], kind, 6, rich) for kind in ("parquet", "jsonl", "jsonl.gz")}
+    return {
+        kind: write(tmp_path_factory.mktemp("data"), [23, 9, 30], kind, 6, rich)
+        for kind in ("parquet", "jsonl", "jsonl.gz")
+    }
 
 
 @pytest.fixture(scope="module")
@@ -161,7 +168,10 @@ def test_no_method_that_returns_a_stream_is_left_out():
     assert {name for name in returning if not name.startswith(("_", "from_"))} <= covered | {"batch"}
 
 
-@given(st.sampled_from(["parquet", "jsonl", "generator"]), st.lists(st.sampled_from([*SEEKING, *OPAQUE]), min_size=2, max_size=4))
+@given(
+    st.sampled_from(["parquet", "jsonl", "generator"]),
+    st.lists(st.sampled_from([*SEEKING, *OPAQUE]), min_size=2, max_size=4),
+)
 @settings(max_examples=300)
 def test_combinations_give_the_same_rows(sources, kind, names):
     chained = sources[kind]
@@ -214,7 +224,9 @@ def test_a_node_of_a_newer_release_is_opaque(sources):
         pass
 
     newer = IterableDataset(Newer(sources["parquet"]._ex_iterable, 5))
-    assert sorted(ids(StatefulDataLoader(newer, 4, collate_fn=lambda rows: {"id": [r["id"] for r in rows]}))) == list(range(5, 62))
+    assert sorted(ids(StatefulDataLoader(newer, 4, collate_fn=lambda rows: {"id": [r["id"] for r in rows]}))) == list(
+        range(5, 62)
+    )
     assert "replaying" in StatefulDataLoader(newer).explain()
 
 
@@ -246,7 +258,9 @@ def test_json_values_are_cast_as_datasets_casts_them(tmp_path):
 @pytest.mark.parametrize("chain", ["shuffle", "map", "filter", "rename_column", "with_format torch", "decode"])
 def test_images_are_decoded_as_datasets_decodes_them(tmp_path, chain):
     images = [Image.new("RGB", (3, 2), (i, 0, 0)) for i in range(12)]
-    datasets.Dataset.from_dict({"id": range(12), "text": ["a"] * 12, "image": images}).to_parquet(tmp_path / "a.parquet")
+    datasets.Dataset.from_dict({"id": range(12), "text": ["a"] * 12, "image": images}).to_parquet(
+        tmp_path / "a.parquet"
+    )
     chained, expected = build(chain, stream(tmp_path))
     assert sorted(map(exact, ours(chained, num_workers=1))) == expected
 

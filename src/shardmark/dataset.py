@@ -22,7 +22,7 @@ from shardmark.stages.repeat import Repeat
 from shardmark.stages.shuffle import Shuffle
 from shardmark.stages.tokenize import Tokenize
 from shardmark.stages.transform import Call, Transform
-from shardmark.state import BRANCH, MAX_LANES, State
+from shardmark.state import BRANCH, MAX_LANES, State, dump
 from shardmark.translate import split_of, translate
 
 LANES_PER_RANK = 8
@@ -170,6 +170,8 @@ class StatefulIterableDataset(IterableDataset[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position of this dataset's own iteration. Under ``StatefulDataLoader``, save the loader's."""
+        if get_worker_info() and self._progress.finished:  # the epoch goes on in the other workers
+            return dump(self._progress.finished)
         return self._progress.save(self._fresh)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -186,7 +188,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
         if self._asked is not None and int(self._asked[0]) != self._heard:  # in a persistent worker
             self._heard, epoch = self._asked.tolist()
             self._progress.set_epoch(epoch)
-        self._progress.begin()
+        self._progress.begin(counts=bool(get_worker_info()))
         return self._samples()
 
     def _samples(self) -> Iterator[Any]:

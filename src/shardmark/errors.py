@@ -20,7 +20,7 @@ class DataError(RuntimeError):
 
     def __str__(self) -> str:
         place = self.file if self.row is None else f"{self.file}, row {self.row}"
-        return f"{place}: {self.reason}" if self.file else self.reason
+        return printable(f"{place}: {self.reason}" if self.file else self.reason)
 
 
 class FetchError(DataError):
@@ -28,8 +28,11 @@ class FetchError(DataError):
 
 
 def summary(error: BaseException) -> str:
-    """An exception in one short line. It may quote users' data, so control characters are escaped."""
-    text = f"{type(error).__name__}: {error}"[:300]
+    return printable(f"{type(error).__name__}: {error}"[:300])
+
+
+def printable(text: str) -> str:
+    """Messages quote users' data, which must not steer a terminal or forge a line of a log."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -47,7 +47,7 @@ class Progress:
                 f"The state has {state.lanes} lanes, and this dataset has lanes={lanes}. Leave lanes= out."
             )
         adopt(state)
-        self._move(state)
+        self.move(state)
         self._loaded, self._resumed = {key: saved[key] for key in dump(fresh)}, state.copy()
 
     def set_epoch(self, epoch: int) -> None:
@@ -76,12 +76,13 @@ class Progress:
             state.learn(cursors, counts)
         if state.eras and state.eras[0].position and len(state.cursors) < state.lanes:
             raise ValueError("The mixture's first weights are no longer in the state: load an earlier checkpoint.")
-        self._move(state)
+        self.move(state)
 
-    def begin(self) -> None:
-        """A loop starts."""
+    def begin(self, counts: bool = False) -> None:
+        """A loop starts. It uses up its epoch once it has delivered something, or at once if it ``counts``."""
         if self._abandoned:
             self._start(self.epoch + 1, "A new loop")
+        self._begun, self.finished = counts, None
 
     def deliver(self, size: int, cursors: Mapping[int, Cursor]) -> None:
         state = self.state
@@ -89,7 +90,7 @@ class Progress:
         state.position = state.known = state.position + size
         state.step += 1
         state.cursors.update(cursors)
-        self._begun, self._loaded, self.finished = True, None, None
+        self._begun, self._loaded = True, None
 
     def interrupt(self) -> None:
         """Reading failed. Unlike a ``break``, that is no wish to leave the epoch: the next loop tries again."""
@@ -99,8 +100,9 @@ class Progress:
         """A loop ran out."""
         assert self.state
         self.state.cursors.update(cursors)
-        self.finished, self._resumed = self.state, None
+        finished, self._resumed = self.state, None
         self._start(self.epoch + 1, "")
+        self.finished = finished
 
     @property
     def _abandoned(self) -> bool:
@@ -113,8 +115,8 @@ class Progress:
                 "Use peek() to look at a batch, and start the epochs at loader.epoch."
             )
         self._epoch, self._resumed = epoch, None
-        self._move(self.state and self.state.at_start(epoch))
+        self.move(self.state and self.state.at_start(epoch))
 
-    def _move(self, state: State | None) -> None:
-        self.state, self._begun, self._loaded = state, False, None
+    def move(self, state: State | None) -> None:
+        self.state, self._begun, self._loaded, self.finished = state, False, None, None
         self.moves += 1

@@ -4,6 +4,7 @@ A stream is a tree of nodes. Each one that we know becomes a stage; any other ma
 """
 
 import copy
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -39,7 +40,8 @@ def translate(stream: IterableDataset, policy: Policy) -> Node:
     plain._distributed, plain._epoch, plain._starting_state_dict = None, 0, None
     top = plain._prepare_ex_iterable_for_iteration()
     if _kind(top) == "Formatted" and top.formatting and top.ex_iterable.iter_arrow:
-        return _format(top, _translate(top.ex_iterable, policy), top.features)
+        formatting = Formatting(top.features, top.formatting.format_type, True, top.token_per_repo_id, last=True)
+        return Format(_translate(top.ex_iterable, policy), formatting)
     return _translate(top, policy)
 
 
@@ -73,12 +75,17 @@ def _translate(node: Any, policy: Policy, shuffled: bool = False) -> Node:
 
     if kind in _LEAVES:
         return _source(node, policy, shuffled)
-    if kind in _INVISIBLE and not getattr(node, "drop_last_batch", False):
+    # Reading shards side by side restarts with_indices in each, so above such a function it stays datasets' job.
+    if kind in _INVISIBLE and _is_local(node) and (kind == "RebatchedArrow" or all(map(_is_local, _tree(node)))):
         return below()
     if kind == "Formatted":
         tables = node.formatting and node.formatting.is_table  # then the function above gets the stored columns
         typed = node.ex_iterable.is_typed and not (tables and node.ex_iterable.iter_arrow)
-        return _format(node, below(), None if typed else node.features, not tables)
+        name, stored = (
+            node.formatting.format_type if node.formatting and not tables else None,
+            node.ex_iterable.iter_arrow,
+        )
+        return Format(below(), Formatting(None if typed else node.features, name, bool(stored), node.token_per_repo_id))
     if kind == "SelectColumns":
         return columns.select(below(), node.column_names)
     if kind in ("Mapped", "Filtered") and _is_local(node):
@@ -105,13 +112,10 @@ def _seed(node: Any) -> int:
     return derive(sorted(map(str, node.generator.bit_generator.state["state"].values()))) % 2**32
 
 
-def _format(node: Any, parent: Node, features: Any, formats: bool = True) -> Node:
-    kind = node.formatting.format_type if node.formatting and formats else None
-    return Format(parent, Formatting(features, kind, bool(node.ex_iterable.iter_arrow), node.token_per_repo_id))
-
-
 def _is_local(node: Any) -> bool:
-    """Whether a function gives the same rows whichever way the lanes cut its input."""
+    """Whether a node that batches or calls a function gives the same rows whichever way the lanes cut its input."""
+    if not hasattr(node, "function"):
+        return not getattr(node, "drop_last_batch", False)
     return not (node.with_indices or (node.batched and (node.drop_last_batch or (node.batch_size or 0) <= 0)))
 
 
@@ -164,7 +168,7 @@ def _regroup(children: Sequence[Any], shuffled: bool) -> list[Any]:
     groups: dict[int, list[Any]] = {}
     for child in children:
         *stages, leaf = _tree(child)
-        local = all(_kind(n) in _ROW_BY_ROW and (not hasattr(n, "function") or _is_local(n)) for n in stages)
+        local = all(_kind(n) in _ROW_BY_ROW and _is_local(n) for n in stages)
         builder = shuffled and local and _kind(leaf) in _LEAVES and _builder(leaf)
         groups.setdefault(id(builder or child), []).append(child)
 
@@ -189,11 +193,15 @@ def _rebuilt(node: Any, change: Callable[[Any], dict[str, Any]]) -> Any:
 
 def _builder(leaf: Any) -> Any:
     """The builder behind a leaf, if it is one that reads files."""
-    builder = getattr(
-        getattr(leaf, "generate_tables_fn", None) or getattr(leaf, "generate_examples_fn", None), "__self__", None
-    )
-    reads_files = type(builder).__module__.startswith("datasets.packaged_modules.")
-    return builder if reads_files and getattr(builder.config, "data_files", None) else None  # type: ignore[union-attr]
+    generate = getattr(leaf, "generate_tables_fn", None) or getattr(leaf, "generate_examples_fn", None)
+    builder: Any = getattr(generate, "__self__", None)
+    return builder if _format(builder) and getattr(builder.config, "data_files", None) else None
+
+
+def _format(builder: Any) -> str:
+    """The name of datasets' own class. For a Hub repo it makes a subclass that is named after the repo."""
+    theirs = (kind for kind in type(builder).__mro__ if kind.__module__.startswith("datasets.packaged_modules."))
+    return next((kind.__name__ for kind in theirs if hasattr(sys.modules[kind.__module__], kind.__name__)), "")
 
 
 def _entries(leaf: Any) -> tuple[str, list[Any]]:
@@ -226,18 +234,19 @@ def _source(leaf: Any, policy: Policy, shuffled: bool) -> Source:
         kwargs = {k: [v[i] for i in order] if isinstance(v, list) else v for k, v in leaf.kwargs.items()}
         leaf = _rebuilt(leaf, lambda _: kwargs)
     shards = _Shards(leaf, whole=False)
-    opaque, locations, name = Opaque(shards, policy), shards.locations, type(builder).__name__
+    opaque, locations, name = Opaque(shards, policy), shards.locations, _format(builder)
     codecs = {location.codec for location in locations}
     if name == "Parquet" and codecs == {""}:
         if getattr(builder.config, "on_bad_files", "error") != "error":
             policy = Policy(True, policy.max_skipped, policy.retry_seconds)
         features, groups = builder.info.features, leaf.kwargs.get("row_groups_list") or [None]
+        options = features, builder.config.filters, builder.config.columns is None
         if groups[0] is None:
-            return Parquet(locations, policy, features, builder.config.filters)
+            return Parquet(locations, policy, *options)
         by_file: dict[Location, list[int]] = {}  # after reshard(), an entry is one row group
         for location, numbers in zip(locations, groups):
             by_file.setdefault(location, []).extend(numbers)
-        return Parquet(list(by_file), policy, features, builder.config.filters, list(map(sorted, by_file.values())))
+        return Parquet(list(by_file), policy, *options, list(map(sorted, by_file.values())))
     if name == "Json" and locations and codecs <= {"", *CODECS}:
         config, features = builder.config, builder.info.features
         rewrites = features is not None and {"harness", "trace"} <= set(features)  # agent traces
@@ -258,13 +267,13 @@ class _Shards:
         seeds = [_seed(other) for other in nodes if _kind(other) in ("BufferShuffled", "RandomlyCycling")]
         settings = [(_kind(n), *(str(getattr(n, name, "")) for name in _SETTINGS)) for n in nodes if _children(n)]
         settings = [setting for setting in settings if setting[0] not in (*_INVISIBLE, "Formatted")]
-        names = [type(_builder(leaf)).__name__.lower() if _builder(leaf) else "generator" for leaf in leaves[:1]]
+        names = [_format(_builder(leaf)).lower() or "generator" for leaf in leaves[:1]]
         self.label = " ".join(names + [setting[0].lower() for setting in settings[:4]] + [digest(settings, seeds)])
 
     def open(self, shard: int, redirect: Callable[[str], str]) -> Iterator[Any]:
         def relay(leaf: Any) -> dict[str, Any]:
             key, entries = _entries(leaf)
-            if not key or type(_builder(leaf)).__name__ not in _RELAYED:
+            if not key or _format(_builder(leaf)) not in _RELAYED:
                 return dict(leaf.kwargs)
             relayed = []
             for entry, location in zip(entries, _locations(leaf)):

@@ -33,6 +33,10 @@ class Accelerated:
             )
         return True
 
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, value: bool) -> None:
+        pass
+
     @property
     def use_stateful_dataloader(self) -> bool:
         """All processes load the one file of ``save_state``. They would all write it too, and their states differ."""

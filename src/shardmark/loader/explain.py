@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
+from shardmark.errors import printable
 from shardmark.host import Host
 from shardmark.lanes import UNNAMED, Recipe
 from shardmark.node import Lane, Node, Shuffling
@@ -60,9 +61,10 @@ def render(plan: Mapping[str, Any], indent: str = "") -> str:
     lines = []
     for key, value in plan.items():
         if isinstance(value, Mapping):
-            lines += [f"{indent}{key}:", render(value, indent + "  ")]
+            lines += [printable(f"{indent}{key}:"), render(value, indent + "  ")]
         else:
-            lines.append(f"{indent}{key}: {', '.join(map(str, value)) if isinstance(value, list) else value}")
+            text = "; ".join(map(str, value)) if isinstance(value, list) else value
+            lines.append(printable(f"{indent}{key}: {text}"))
     return "\n".join(filter(None, lines))
 
 

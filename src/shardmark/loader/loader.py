@@ -252,6 +252,11 @@ class StatefulDataLoader(Accelerated, DataLoader[Any]):
             self._team.collect(state)
         return dump(state)
 
+    def _rewind(self, state: State) -> None:
+        """Take back the batches that a framework fetched ahead and never used."""
+        self._stop()
+        self._progress.move(state.copy())
+
 
 def totals(state: State) -> dict[str, float]:
     counts: dict[str, float] = {"epoch": state.epoch, "step": state.step, "samples": state.position}

@@ -152,11 +152,8 @@ class JsonLines(Source):
                         block.tags.append(tag)
                 except Exception as error:
                     block.skips += (reading.lane.reject(self.policy, _bad_line(reading, error, tag)),)
-        if features and (extra := sorted(filter(wants, set().union(*rows) - features.keys()))):
-            reading.patience.warn(
-                f"Some rows have fields that the stream's features lack, such as {extra[0][:80]!r}, "
-                "and these are left out. Name them in load_dataset(features=...) to keep them."
-            )
+        if features:
+            reading.leave_out(set().union(*rows) - features.keys())
         return block
 
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from shardmark.blocks import Block, join
 from shardmark.errors import DataError, FetchError, summary
 from shardmark.features import Caster
 from shardmark.node import Blocks, Policy
-from shardmark.randomness import digest
+from shardmark.randomness import derive, digest, permutation
 from shardmark.sources import fetch
 from shardmark.sources.files import Location
 from shardmark.sources.retry import Patience
@@ -38,6 +39,7 @@ class _Rows(NamedTuple):
     group: int
     start: int
     stop: int
+    picks: NDArray[np.intp] | None = None  # of those rows, if not all
 
 
 class _Once:
@@ -53,11 +55,12 @@ class Parquet(Source):
         locations: Sequence[Location],
         policy: Policy,
         features: Mapping[str, Any],
-        filters: Any = None,
+        filters: Any,
+        all_columns: bool,
         groups: Sequence[Sequence[int] | None] | None = None,
     ) -> None:
         super().__init__(locations, policy)
-        self.features, self.groups = features, groups
+        self.features, self.groups, self.all_columns = features, groups, all_columns
         self.filter = pq.filters_to_expression(filters) if isinstance(filters, list) else filters
         self._footers: dict[int, _Footer] = {}
         self._footer_share = 0.001  # of a file's size; learnt from the footers seen, to get the next in one request
@@ -85,14 +88,14 @@ class Parquet(Source):
     def weight(self, file: int, part: Part) -> int:
         if not super().weight(file, part):
             return 0
-        rows = sum(stop - start for _, start, stop in self._groups(file, part, self._patience()))
+        rows = sum(each.stop - each.start for each in self._groups(file, part, self._patience()))
         return -(-self.files[file].size * rows // max(1, self._footer(file, self._patience()).starts[-1]))
 
     def find(self, reading: Reading, rows: int) -> tuple[int, int | None]:
         if self.filter is not None or self.policy.skip:
             return super().find(reading, rows)
         seen = 0
-        for _, start, stop in self._own(reading) or []:
+        for _, start, stop, _ in self._own(reading):
             if seen + stop - start > rows:
                 return rows, start + rows - seen
             seen += stop - start
@@ -112,7 +115,7 @@ class Parquet(Source):
             skips = () if reading.span.low else (reading.lane.reject(self.policy, error, 0, 1),)
             yield Block([], [], skips), -1
             return
-        todo = [_Rows(group, max(start, row), stop) for group, start, stop in own if stop > row]
+        todo = [rows._replace(start=max(rows.start, row)) for rows in own if rows.stop > row]
         if todo:
             footer = self._footer(reading.span.file, reading.patience)
             with fetch.Reader(file, reading.patience) if file.protocol else pa.OSFile(file.url) as raw:
@@ -131,13 +134,18 @@ class Parquet(Source):
             raise DataError(f"is no readable parquet file: {summary(error)}", self.name(span.file)) from None
         if not span.splits(len(groups)):
             return [groups[i] for i in span.cut(len(groups))]
-        firsts = [0, *accumulate(stop - start for _, start, stop in groups)]
-        rows = span.cut(firsts[-1])
-        cuts = (
-            _Rows(group, start + max(0, rows.start - first), min(stop, start + rows.stop - first))
-            for (group, start, stop), first in zip(groups, firsts)
-        )
-        return [cut for cut in cuts if cut.start < cut.stop]
+        firsts = [0, *accumulate(each.stop - each.start for each in groups)]
+        rows, shuffling, own = span.cut(firsts[-1]), reading.lane.shuffling, []
+        metadata = self._footer(span.file, reading.patience).metadata
+        for (group, start, stop, _), first in zip(groups, firsts):
+            low, high = max(0, rows.start - first), min(stop - start, rows.stop - first)
+            if low < high and shuffling and metadata.row_group(group).total_byte_size <= WHOLE_GROUP_BYTES:
+                # It is decoded whole in any case, so take rows from all over it: small data is shuffled fully.
+                order = permutation(stop - start, derive(shuffling.seed, reading.lane.key, span.file, group))
+                own.append(_Rows(group, start, stop, np.sort(order[low:high]) + start))
+            elif low < high:
+                own.append(_Rows(group, start + low, start + high))
+        return own
 
     def _groups(self, file: int, part: Part, patience: Patience) -> list[_Rows]:
         starts = self._footer(file, patience).starts
@@ -172,6 +180,8 @@ class _FileReader:
         self.caster = Caster({name: kind for name, kind in source.features.items() if reading.lane.wants(name)})
         tested = str(source.filter) if source.filter is not None else ""
         stored = footer.metadata.schema.to_arrow_schema().names
+        if source.all_columns:
+            reading.leave_out(set(stored) - source.features.keys())
         self.columns = [name for name in stored if name in self.caster.features or name in tested]
         paths = (footer.metadata.schema.column(i).path for i in range(footer.metadata.num_columns))
         prefixes = tuple(f"{name}." for name in self.columns)
@@ -225,7 +235,11 @@ class _FileReader:
             for batch in file.iter_batches(min(step, 1 << 16), [rows.group], self.columns, use_threads=False):
                 start, stop = max(at, rows.start), min(at + len(batch), rows.stop)
                 if start < stop:
-                    yield self._block(pa.Table.from_batches([batch[start - at : stop - at]]), start), stop
+                    table, numbers = pa.Table.from_batches([batch[start - at : stop - at]]), np.arange(start, stop)
+                    if rows.picks is not None:
+                        numbers = np.intersect1d(numbers, rows.picks, assume_unique=True)
+                        table = table.take(numbers - start) if table.num_columns else table[: len(numbers)]
+                    yield self._block(table, numbers), stop
                 at += len(batch)
                 if at >= rows.stop:
                     return
@@ -234,16 +248,16 @@ class _FileReader:
             name, at = self.source.name(self.reading.span.file), max(at, rows.start)
             if isinstance(error, MemoryError) or getattr(error, "errno", None):
                 raise FetchError(f"cannot be read: {summary(error)}", name, at) from None
+            lost = rows.stop - at if rows.picks is None else int((rows.picks >= at).sum())
             bad = DataError(f"row group {rows.group} is unreadable: {summary(error)}", name, at)
-            yield Block([], [], (self.reading.lane.reject(self.source.policy, bad, rows.stop - at),)), rows.stop
+            yield Block([], [], (self.reading.lane.reject(self.source.policy, bad, lost),)), rows.stop
 
-    def _block(self, table: pa.Table, start: int) -> Block:
-        code = self.reading.code() + start
-        tags: list[Any] = list(range(code, code + len(table)))
+    def _block(self, table: pa.Table, numbers: NDArray[Any]) -> Block:
         if self.source.filter is not None:
-            table = table.append_column("\0row", pa.array(np.arange(len(table)))).filter(self.source.filter)
-            tags = [tags[i] for i in table["\0row"].to_pylist()]
-        return Block(self.caster.table(table), tags, features=self.caster.features)
+            table = table.append_column("\0row", pa.array(numbers)).filter(self.source.filter)
+            numbers = table["\0row"].to_numpy()
+        code = self.reading.code()
+        return Block(self.caster.table(table), [code + n for n in numbers.tolist()], features=self.caster.features)
 
 
 def _canonical(expression: Any) -> list[str]:

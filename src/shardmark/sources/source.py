@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -40,6 +40,14 @@ class Reading:
     part: Part
     patience: Patience
     deal: Deal | None = None
+
+    def leave_out(self, fields: Iterable[str]) -> None:
+        """Warn of stored fields that the stream's features lack."""
+        if extra := sorted(filter(self.lane.wants, fields)):
+            self.patience.warn(
+                f"Some rows have fields that the stream's features lack, such as {extra[0][:80]!r}, "
+                "and these are left out. Name them in load_dataset(features=...) to keep them."
+            )
 
     def code(self, anchor: int = 0) -> int:
         return origins.encode(origins.Address(self.lane.source, self.lane.passes, self.span.file, anchor, 0))

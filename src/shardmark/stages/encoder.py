@@ -1,7 +1,7 @@
 """Text to ids by the fastest way that gives the tokenizer's own ids."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -13,6 +13,7 @@ from shardmark.randomness import digest
 
 Encoded = tuple[NDArray[np.int32], NDArray[np.int64]]
 """All documents' ids end to end, and the offsets at which they begin and end."""
+Encode = Callable[[list[str]], Encoded]
 
 _FIXED = ("Hello, world! It's 12345 o'clock.", " two  spaces\n\n\ttab ", "Ünïcödé 日本語 😀")  # in fingerprints: keep
 _HARD = (
@@ -73,42 +74,44 @@ class Encoder:
                 raise Disagreement(i)
         return ids, offsets
 
-    def _choose(self) -> tuple[str, Callable[[list[str]], Encoded]]:
+    def _choose(self) -> tuple[str, Encode]:
         backend = getattr(self.tokenizer, "backend_tokenizer", self.tokenizer)
         if self.fast and hasattr(backend, "to_str"):
             added = [token.content for token in backend.get_added_tokens_decoder().values()][:500]
             hard = [*_HARD, *(f"{token}a {token} b{token}" for token in added)]
             expected = _flat(self.own(hard))
-            for name, build in _candidates(backend):
+            for name, build in (("fastokens", self._with_fastokens), ("tokenizers", self._without_offsets)):
                 with suppress(Exception):  # not installed, or it does not take this tokenizer
-                    encode = build()
+                    encode = build(backend)
                     if all(np.array_equal(got, want) for got, want in zip(encode(hard), expected)):
                         return name, encode
                 logging.getLogger("shardmark").info("%s is missing or does not match the tokenizer", name)
         return "own", lambda texts: _flat(self.own(texts))
 
-
-def _candidates(backend: Any) -> Iterator[tuple[str, Callable[[], Callable[[list[str]], Encoded]]]]:
-    # Both are built from the live object: a tokenizer.json can disagree with what transformers made of it.
-    def with_fastokens() -> Callable[[list[str]], Encoded]:
+    def _with_fastokens(self, backend: Any) -> Encode:
         import fastokens
 
-        encoder = fastokens.Tokenizer.from_json_str(backend.to_str())
+        if backend.truncation or backend.padding:
+            raise NotImplementedError
+        # From the live object: a tokenizer.json can disagree with what transformers made of it.
+        encoder, literal = fastokens.Tokenizer.from_json_str(backend.to_str()), backend.encode_special_tokens
 
         def encode(texts: list[str]) -> Encoded:
-            ids, offsets = encoder.encode_batch_flat(texts, True, backend.encode_special_tokens)
+            try:
+                ids, offsets = encoder.encode_batch_flat(texts, True, literal)
+            except ValueError:  # a byte that the vocabulary lacks, as SmolLM2's does; the tokenizer has its own rule
+                return _flat(self.own(texts) if len(texts) == 1 else [encode([text])[0].tolist() for text in texts])
             return np.frombuffer(ids, np.int32), np.frombuffer(offsets, np.int64)
 
         return encode
 
-    def without_offsets() -> Callable[[list[str]], Encoded]:
-        twin = type(backend).from_str(backend.to_str())  # the user's own may be told to truncate at any time
-        twin.encode_special_tokens = backend.encode_special_tokens
-        return lambda texts: _flat([encoding.ids for encoding in twin.encode_batch_fast(texts)])
+    def _without_offsets(self, backend: Any) -> Encode:
+        def encode(texts: list[str]) -> Encoded:
+            if backend.truncation or backend.padding:  # left on by a call elsewhere; its own call resets that
+                return _flat(self.own(texts))
+            return _flat([encoding.ids for encoding in backend.encode_batch_fast(texts)])
 
-    if not (backend.truncation or backend.padding):
-        yield "fastokens", with_fastokens
-        yield "tokenizers", without_offsets
+        return encode
 
 
 def _flat(documents: list[list[int]]) -> Encoded:

@@ -20,6 +20,7 @@ class Formatting:
     kind: str | None = None  # of with_format
     stored: bool = False  # the input holds values as files store them, not as a function returned them
     tokens: Any = None  # for images and audio that are links into private repos
+    last: bool = False  # datasets formats for the user by row and for a function by batch, and the types differ
 
 
 class Format(Stage):
@@ -59,7 +60,7 @@ class _Formatter:
         self.caster = Caster({name: kind for name, kind in features.items() if lane.wants(name)}) if features else None
         wanted = self.caster and self.caster.features
         self.decodes = bool(wanted) and any(map(require_decoding, wanted.values()))  # type: ignore[union-attr]
-        self.kind = formatting.kind
+        self.kind, self._last = formatting.kind, formatting.last
         self._theirs = get_formatter(self.kind, features=wanted)
         self._decode = wanted and partial(wanted.decode_example, token_per_repo_id=formatting.tokens)
 
@@ -72,8 +73,10 @@ class _Formatter:
         if not self.kind:
             return [self._decode(row) for row in plain_rows(data)] if self._decode else plain_rows(data)
         # Row by row, as datasets does: one null among its neighbours would turn a row's integer into a float.
-        tables = (data[i : i + 1] for i in range(len(data)))
-        return [self._theirs.format_row(as_table(table, self.caster)) for table in tables]
+        tables = (as_table(data[i : i + 1], self.caster) for i in range(len(data)))
+        if self._last:
+            return list(map(self._theirs.format_row, tables))
+        return [{name: values[0] for name, values in self._theirs.format_batch(table).items()} for table in tables]
 
     def returned(self, rows: Data) -> list[Any]:
         if self.caster and self._decode:

@@ -1,0 +1,118 @@
+"""The ``shardmark`` command."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from datasets import load_dataset
+from rich.console import Console
+from rich.progress import track
+
+from shardmark.dataset import StatefulIterableDataset
+from shardmark.errors import printable
+from shardmark.loader.explain import render
+from shardmark.loader.loader import StatefulDataLoader, totals
+from shardmark.state import MAX_STATE_BYTES, parse
+from shardmark.testing import assert_resumes
+
+app = typer.Typer(help="Look at saved states, and try a dataset before a run.", add_completion=False)
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def inspect(
+    path: Annotated[Path, typer.Argument(help="A state as JSON, or a Trainer or accelerate checkpoint folder.")],
+    as_json: AsJson = False,
+) -> None:
+    """Show where a run stands."""
+    with _one_line_errors():
+        state = parse(_read_state(path))
+        counts = totals(state)
+        report = {
+            **{key: counts.pop(key) for key in ("epoch", "step", "samples")},
+            "lanes": state.lanes,
+            "lanes with a cursor": len(state.cursors),
+            "dry lanes": len(state.ends),
+            "run length": state.run,
+            "recipe": {name or "main": lines for name, lines in state.fingerprint.items()},
+            **({"weights": {str(start): each for start, each in state.eras[-1].schedule}} if state.eras else {}),
+            **({"commits": commits} if (commits := sorted({c.commit for c in state.contents.values()} - {""})) else {}),
+            "totals": counts,
+        }
+        _show(report, as_json)
+
+
+@app.command()
+def check(
+    dataset: Annotated[str, typer.Argument(help="A dataset on the Hub, or a folder.")],
+    name: Annotated[str | None, typer.Option(help="The dataset's configuration.")] = None,
+    split: str = "train",
+    steps: Annotated[int, typer.Option(min=1, help="Batches to read.")] = 200,
+    batch_size: Annotated[int, typer.Option(min=1)] = 32,
+    workers: Annotated[int, typer.Option(min=0)] = 0,
+    buffer_size: Annotated[int, typer.Option(min=1)] = 1000,
+    as_json: AsJson = False,
+) -> None:
+    """Print the plan and the measured rate, and prove a few resumes exact."""
+    with _one_line_errors():
+        if not Path(dataset).is_dir() and (Path(dataset).exists() or dataset.startswith((".", "/"))):
+            raise ValueError(f"{dataset} is no folder.")
+        stream = load_dataset(dataset, name, split=split, streaming=True)
+        stream = stream.decode(False) if stream.features else stream  # stored bytes compare exactly
+
+        def make_loader() -> StatefulDataLoader:
+            data = StatefulIterableDataset(stream).shuffle(buffer_size=buffer_size)
+            return StatefulDataLoader(data, batch_size, num_workers=workers, collate_fn=list)
+
+        loader, console = make_loader(), Console(stderr=True)
+        plan, began = loader._plan(), time.perf_counter()
+        sizes = list(track(map(len, islice(loader, steps)), "Reading", steps, console=console, transient=True))
+        seconds = time.perf_counter() - began
+        if not sizes:
+            raise ValueError(f"{dataset} has no rows in its {split} split.")
+        cuts = sorted({1, len(sizes) // 2, len(sizes) - 1})
+        with console.status("Resuming"):
+            assert_resumes(make_loader, steps=steps, cuts=cuts)
+        measured = {"rows": sum(sizes), "rows per second": round(sum(sizes) / seconds), "exact resumes at steps": cuts}
+        _show(plan | measured, as_json)
+
+
+def _read_state(path: Path) -> Any:
+    if path.is_dir():
+        files = [path / name for name in ("trainer_state.json", "dl_state_dict.bin") if (path / name).exists()]
+        if not files:
+            raise ValueError(f"{path} has no trainer_state.json or dl_state_dict.bin: name one checkpoint's folder.")
+        path = files[0]
+    if path.stat().st_size > 2 * MAX_STATE_BYTES:
+        raise ValueError(f"{path} is too large to be a state.")
+    try:
+        binary = path.suffix in (".bin", ".pt", ".pth")
+        found = torch.load(path, weights_only=True, map_location="cpu") if binary else json.loads(path.read_bytes())
+    except Exception:
+        raise ValueError(f"{path} is neither JSON nor a torch file of plain data.") from None
+    pending = [found]  # the state may be one entry of a checkpoint
+    while pending:
+        if isinstance(item := pending.pop(0), dict):
+            if {"format", "detail"} <= item.keys():
+                return item
+            pending += item.values()
+    raise ValueError(f"{path} holds no shardmark state.")
+
+
+def _show(report: dict[str, Any], as_json: bool) -> None:
+    typer.echo(json.dumps(report, indent=2) if as_json else render(report))
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        typer.echo(f"shardmark: {printable(' '.join(str(error).split()) or type(error).__name__)}", err=True)
+        raise typer.Exit(1) from None

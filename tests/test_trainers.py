@@ -1,0 +1,224 @@
+"""transformers, trl and Lightning, on one process and on two."""
+
+import json
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from support import Tally, ids, on_ranks, prose, recipe, stream, write
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, default_data_collator
+from trl import SFTConfig, SFTTrainer
+from typer.testing import CliRunner
+
+from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, StateMismatchError
+from shardmark.cli import app
+from shardmark.integrations.lightning import ResumableDataModule
+from shardmark.integrations.transformers import ResumableTrainer, ResumableTrainerMixin
+
+QUIET = {
+    "use_cpu": True,
+    "report_to": [],
+    "disable_tqdm": True,
+    "logging_strategy": "no",
+    "dataloader_pin_memory": False,
+}
+
+
+def model(vocabulary=1000):
+    torch.manual_seed(0)
+    return GPT2LMHeadModel(GPT2Config(vocab_size=vocabulary, n_positions=64, n_embd=8, n_layer=1, n_head=1))
+
+
+def weights(module):
+    return torch.cat([parameter.detach().flatten() for parameter in module.parameters()]).tolist()
+
+
+def example(row):
+    tokens = [row["id"], *torch.randint(1000, (5,)).tolist()]
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def fit(data, output, resume=None, kind=ResumableTrainer, **options):
+    seen = []
+
+    class Recording(kind):
+        def training_step(self, model, inputs, *args):
+            seen.append(inputs["input_ids"][:, 0].tolist())
+            return super().training_step(model, inputs, *args)
+
+    settings = {"max_steps": 12, "save_steps": 4, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    trainer = Recording(model(), TrainingArguments(output, **QUIET, **settings | options), train_dataset=data)
+    trainer.train(resume and str(resume))
+    return weights(trainer.model), seen
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("bare", [True, False])
+def test_a_resume_gives_bit_identical_weights(tmp_path, world_size, bare):
+    source = stream(write(tmp_path / "data", [40, 24]))  # checkpoints fall inside an epoch and at its end
+    data = source.shuffle(seed=0).map(example) if bare else StatefulIterableDataset(source).shuffle().map(example)
+    whole = on_ranks(world_size, lambda _: fit(data, tmp_path / "a", dataloader_num_workers=2))
+    for step in (4, 8):
+        checkpoint = tmp_path / "a" / f"checkpoint-{step}"
+        again = on_ranks(
+            world_size, lambda _: fit(data, tmp_path / "b", checkpoint, restore_callback_states_from_checkpoint=bare)
+        )  # noqa: B023
+        assert again == [(final, seen[2 * step :]) for final, seen in whole]
+    first_epoch = [i for _, seen in whole for batch in seen[: 16 // world_size] for i in batch]
+    assert sorted(first_epoch) == list(range(64))
+    assert json.loads(CliRunner().invoke(app, ["inspect", str(checkpoint), "--json"]).stdout)["epoch"] == world_size - 1
+
+
+def test_a_resume_replays_nothing_and_may_change_the_processes(tmp_path):
+    calls = Tally()
+    data = recipe(write(tmp_path / "data", [990]), lanes=2).map(calls).map(example)
+    options = {"max_steps": 100, "save_steps": 90, "gradient_accumulation_steps": 1}
+    whole = on_ranks(2, lambda _: fit(data, tmp_path / "a", **options))
+    calls.read()
+    checkpoint = tmp_path / "a" / "checkpoint-90"
+    [(_, seen)] = on_ranks(1, lambda _: fit(data, tmp_path / "b", checkpoint, per_device_train_batch_size=8, **options))
+    expected = [i for first, second in zip(whole[0][1][90:], whole[1][1][90:]) for i in first + second]
+    assert [i for batch in seen for i in batch] == expected[: sum(map(len, seen))]
+    assert 40 <= sum(map(len, seen)) <= calls.read() <= 80 + 2 * 2 * 32
+
+
+def test_a_checkpoint_without_a_position_has_a_way_on(tmp_path):
+    data = stream(write(tmp_path / "data", [200])).map(example)
+
+    def run(rank):
+        fit(data, tmp_path / "a", kind=Trainer)
+        with pytest.raises(StateMismatchError, match=r"no position.*ignore_data_skip=True"):
+            fit(data, tmp_path / "b", tmp_path / "a" / "checkpoint-4")
+        with pytest.warns(UserWarning, match="starts from its beginning"):
+            fit(data, tmp_path / "b", tmp_path / "a" / "checkpoint-4", ignore_data_skip=True)
+        with pytest.raises(DataError, match="no batches"):
+            fit(data.filter(lambda _: False), tmp_path / "d")
+        return fit(data, tmp_path / "c", tmp_path / "b" / "checkpoint-8")[1][0], ids(StatefulDataLoader(data, 4), 9)[
+            32:
+        ]
+
+    [(got, expected)] = on_ranks(1, run)
+    assert got == expected
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_evaluation_counts_each_row_once_and_the_arguments_hold(tmp_path, world_size):
+    data = stream(write(tmp_path / "data", [30, 7])).map(example)
+
+    def run(rank):
+        def build(**options):
+            arguments = TrainingArguments(
+                tmp_path / "a", per_device_train_batch_size=2, max_steps=1, **QUIET, **options
+            )
+            return ResumableTrainer(model(), arguments, collate, data, data, compute_metrics=metrics)
+
+        def collate(rows):
+            worker = torch.utils.data.get_worker_info()
+            return default_data_collator(rows) | ({"keys": [*rows[0], worker.num_workers]} if "id" in rows[0] else {})
+
+        def metrics(prediction):
+            return {"ids": sorted(prediction.label_ids[:, 0].tolist())}
+
+        def first(**options):
+            return next(iter(build(**options).get_train_dataloader()))
+
+        assert build().evaluate()["eval_ids"] == build().predict(data).metrics["test_ids"] == list(range(37))
+        assert first(remove_unused_columns=False, dataloader_num_workers=2)["keys"] == [
+            "id",
+            "text",
+            "input_ids",
+            "labels",
+            2,
+        ]
+        assert (
+            first(data_seed=1)["labels"].tolist()
+            == first(data_seed=1, seed=2)["labels"].tolist()
+            != first()["labels"].tolist()
+        )
+
+    on_ranks(world_size, run)
+
+
+@pytest.mark.parametrize(("world_size", "how"), [(1, "stream"), (2, "stream"), (1, "trl packs"), (2, "we pack")])
+def test_sft_trainer_resumes_bit_identically(tmp_path, gpt2, world_size, how):
+    class Resumable(ResumableTrainerMixin, SFTTrainer):
+        pass
+
+    source = stream(write(tmp_path / "data", [90], make=lambda i: prose(i, 60))).shuffle(seed=0)
+    data = StatefulIterableDataset(source).tokenize(gpt2).pack(16) if how == "we pack" else source
+
+    def run(output, resume=None):
+        settings = {"max_steps": 6, "save_steps": 3, "per_device_train_batch_size": 2, "max_length": 32, "bf16": False}
+        config = SFTConfig(
+            tmp_path / output, packing=how == "trl packs", packing_strategy="wrapped", **settings, **QUIET
+        )
+        trainer = Resumable(model(len(gpt2)), config, train_dataset=data, processing_class=gpt2)
+        trainer.train(resume)
+        assert trainer.train_loader.stats()["step"] > 0
+        return weights(trainer.model)
+
+    whole = on_ranks(world_size, lambda _: run("a"))
+    assert on_ranks(world_size, lambda _: run("b", str(tmp_path / "a" / "checkpoint-3"))) == whole
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, estimates):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.estimates, self.seen, self.validated = torch.nn.Linear(1, 1), estimates, [], []
+
+    def training_step(self, batch):
+        self.seen.append(batch["id"].tolist())
+        return self.layer(batch["id"].float()[:, None] / 50).pow(2).mean()
+
+    def on_validation_start(self):
+        self.validated.append([])
+
+    def validation_step(self, batch):
+        self.validated[-1] += batch.tolist()
+
+    def configure_optimizers(self):
+        assert not self.estimates or self.trainer.estimated_stepping_batches
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+CASES = {
+    "mid-epoch": ({"max_epochs": 3}, {"every_n_train_steps": 4}),
+    "last batch": ({"max_epochs": 3}, {"every_n_train_steps": 6}),
+    "epoch end": ({"max_epochs": 3}, {}),
+    "epoch end, max_steps": ({"max_steps": 16}, {}),
+    "estimates": ({"max_steps": 16}, {"every_n_train_steps": 4}),
+    "limited": ({"max_epochs": 3, "limit_train_batches": 4}, {}),
+    "endless": ({"max_steps": 16, "accumulate_grad_batches": 2}, {"every_n_train_steps": 5}),
+    "endless, limited": ({"max_epochs": 4, "limit_train_batches": 4}, {"every_n_train_steps": 3}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_resumes_exactly(tmp_path, case, world_size):
+    data = recipe(write(tmp_path / "data", [22 * world_size])).shuffle()
+    limits, saving = CASES[case]
+
+    def run(output, resume=None):
+        module = Module(case == "estimates")
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            devices=world_size,
+            strategy="ddp" if world_size > 1 else "auto",
+            logger=False,
+            enable_progress_bar=False,
+            callbacks=ModelCheckpoint(tmp_path / output, "{step:02d}", save_top_k=-1, **saving),
+            **limits,
+        )
+        loader = StatefulDataLoader(data.repeat(None) if "endless" in case else data, 4)
+        trainer.fit(module, datamodule=ResumableDataModule(loader, StatefulDataLoader(range(12), 2)), ckpt_path=resume)
+        assert all(len(each) in (4, 12 // world_size) for each in module.validated)
+        return weights(module), module.seen
+
+    whole = on_ranks(world_size, lambda _: run("a"))
+    for checkpoint in sorted((tmp_path / "a").iterdir())[:2]:
+        done = int(checkpoint.stem[5:7]) * limits.get("accumulate_grad_batches", 1)
+        assert on_ranks(world_size, lambda _: run("b", checkpoint)) == [(w, seen[done:]) for w, seen in whole]  # noqa: B023
