@@ -5,10 +5,10 @@ import time
 
 import boto3
 import pytest
-from datasets import load_dataset
+from datasets import Features, load_dataset
 from hub import Hub
 from moto.server import ThreadedMotoServer
-from support import free_port, ids, prose, resumed, row, save, saved, stream, take, write
+from support import SCHEMA, free_port, ids, prose, resumed, row, save, saved, stream, take, write
 from torchdata.stateful_dataloader import StatefulDataLoader as TorchdataLoader
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, StateMismatchError
@@ -165,28 +165,34 @@ def test_a_new_commit_resumes_unless_the_files_changed(hub, repo):
     ]
 
 
+@pytest.fixture
+def web(hub):
+    with Hub(hub.root) as server:
+        yield server
+
+
 @pytest.mark.parametrize("kind", ["parquet", "jsonl", "jsonl.gz", "csv"])
 @pytest.mark.parametrize("ranges", [True, False])
-def test_a_plain_web_server(hub, repo, kind, ranges, recwarn):
-    clean = take(loader(stream(write(hub.root / repo, [200, 90], kind, 50, prose))))
-    urls = [f"{hub.url}/files/{repo}/part-00{i}.{kind}" for i in range(2)]
+def test_a_plain_web_server(web, repo, kind, ranges, recwarn):
+    clean = take(loader(stream(write(web.root / repo, [200, 90], kind, 50, prose))))
+    urls = [f"{web.url}/files/{repo}/part-00{i}.{kind}" for i in range(2)]
     source = load_dataset(
         {"j": "json", "p": "parquet", "c": "csv"}[kind[0]], data_files=urls, split="train", streaming=True
     )
     first = loader(source)
-    hub.ranges = ranges
+    web.ranges = ranges
     head = take(first, 1)
-    hub.faults, hub.rate = ["cut", 503], 0.2
+    web.faults, web.rate = ["cut", 503], 0.2
     assert head + take(resumed(loader(source, 2), saved(first))) == clean
     assert ranges or kind in ("jsonl.gz", "csv") or any("ignores Range" in str(each.message) for each in recwarn)
 
 
-def test_a_file_that_changes_in_mid_run_is_noticed(hub, repo):
-    write(hub.root / repo, [200], "jsonl")
-    url = f"{hub.url}/files/{repo}/part-000.jsonl?key=s3cret"
+def test_a_file_that_changes_in_mid_run_is_noticed(web, repo):
+    write(web.root / repo, [200], "jsonl")
+    url = f"{web.url}/files/{repo}/part-000.jsonl?key=s3cret"
     reading = loader(load_dataset("json", data_files=url, split="train", streaming=True), on_error="skip")
     reading.peek()
-    save(hub.root / repo / "part-000.jsonl", list(map(row, range(300))))
+    save(web.root / repo / "part-000.jsonl", list(map(row, range(300))))
     with pytest.raises(DataError, match=r"part-000\.jsonl: it had \d+ bytes"):
         take(reading)
 
@@ -206,10 +212,16 @@ def bucket():
 def test_a_bucket(tmp_path, bucket, kind):
     (client, options), builder = bucket, {"j": "json", "p": "parquet", "c": "csv"}[kind[0]]
     clean = take(loader(stream(write(tmp_path, [200, 90], kind, 100)), lanes=2))
+    features = Features.from_arrow_schema(SCHEMA)  # datasets itself cannot open a compressed file in a bucket
     for path in tmp_path.iterdir():
         client.put_object(Bucket="corpus", Key=f"{kind}/{path.name}", Body=path.read_bytes())
     source = load_dataset(
-        builder, data_files=f"s3://corpus/{kind}/*", split="train", streaming=True, storage_options=options
+        builder,
+        data_files=f"s3://corpus/{kind}/*",
+        split="train",
+        streaming=True,
+        storage_options=options,
+        features=features,
     )
     first = loader(source, 2, lanes=2)
     assert take(first, 9) + take(resumed(loader(source, lanes=2), saved(first))) == clean

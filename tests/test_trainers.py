@@ -63,7 +63,7 @@ def test_a_resume_gives_bit_identical_weights(tmp_path, world_size, bare):
         checkpoint = tmp_path / "a" / f"checkpoint-{step}"
         again = on_ranks(
             world_size, lambda _: fit(data, tmp_path / "b", checkpoint, restore_callback_states_from_checkpoint=bare)
-        )  # noqa: B023
+        )
         assert again == [(final, seen[2 * step :]) for final, seen in whole]
     first_epoch = [i for _, seen in whole for batch in seen[: 16 // world_size] for i in batch]
     assert sorted(first_epoch) == list(range(64))

@@ -1,5 +1,6 @@
 """Bringing stored values to the types that a stream declares, with datasets' own casts."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,7 +34,10 @@ class Caster:
 
     def rows(self, rows: list[Any]) -> list[Any]:
         names = list(self._types)
-        columns = [self._values(name, [row.get(name) for row in rows]) for name in names]
+        given = [[row.get(name) for row in rows] for name in names]
+        columns = list(map(self._values, names, given))
+        if all(map(operator.is_, columns, given)) and all(list(row) == names for row in rows):
+            return rows
         return [dict(zip(names, values)) for values in zip(*columns)] if names else [{} for _ in rows]
 
     def to_table(self, rows: list[Any]) -> pa.Table:

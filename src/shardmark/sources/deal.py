@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,12 @@ def default_spread(lanes: int, seekable: bool) -> int:
     return max(1, min(10, 640 // lanes) if seekable else min(2, 128 // lanes))
 
 
+@cache
+def _by_low_bits(count: int) -> dict[int, int]:
+    """Each number's rank when sorted by its lowest bit first. Those equal modulo a power of two end up adjacent."""
+    return {number: at for at, number in enumerate(sorted(range(count), key=lambda n: f"{n:032b}"[::-1]))}
+
+
 class Deal:
     """One pass over a source. Place ``i`` goes to share ``i % lanes``, so a lane's places lie all over the data.
 
@@ -52,6 +59,8 @@ class Deal:
         self._places = self._units if few else spread * lanes
 
     def places(self, share: int) -> range:
+        if self._crowded:  # lanes share files: let those that a rank or a worker hosts together be neighbours
+            share = _by_low_bits(self.lanes)[share]
         return range(share, self._places, self.lanes)
 
     def spans(self, place: int, skip: int = 0) -> Iterator[Span]:

@@ -93,7 +93,7 @@ def _request(file: File, start: int, stop: int, patience: Patience) -> Iterator[
         return
     if file.protocol:
         fs, path = url_to_fs(file.url, **file.options)
-        data = fs.cat_file(path, start, stop)
+        data = fs.cat_file(path, start=start, end=stop)
     else:
         with open(file.url, "rb", buffering=0) as local:
             local.seek(start)

@@ -63,8 +63,8 @@ class JsonLines(Source):
             return seen, row
         file = self.files[reading.span.file]
         for data, after in lines.pieces(file, 0, file.size, reading.patience):
-            if row < len(each := lines.split(data)):
-                return seen, after - len(data) + sum(map(len, each[:row])) + row
+            if row < len(each := lines.Lines(data)):
+                return seen, after - len(data) + each.starts[row]
             row -= len(each)
         raise AssertionError
 
@@ -112,8 +112,10 @@ class JsonLines(Source):
         (offset, row), code = cursor or (anchor, 0), reading.code(anchor)
         try:
             for data, after in lines.pieces(file, offset, part.start + cut.stop, reading.patience):
-                each = lines.split(data)
-                block = self._parse(reading, each, list(range(code + row, code + row + len(each))))
+                each = lines.Lines(data)
+                block = self._parse(
+                    reading, each.pick(range(len(each))), list(range(code + row, code + row + len(each)))
+                )
                 row += len(each)
                 yield block, (after, row)
         except lines.TooLong as error:
@@ -131,8 +133,8 @@ class JsonLines(Source):
                 raise
             except DataError as error:
                 raise _Unreadable(error, span.counts_faults()) from None
-            each, code, picked = chunk.payload.get(), reading.code() + first, indices.tolist()
-            yield self._parse(reading, [each[i] for i in picked], [code + i for i in picked]), first + chunk.rows
+            code, picked = reading.code() + first, indices.tolist()
+            yield self._parse(reading, chunk.payload.pick(picked), [code + i for i in picked]), first + chunk.rows
 
     def _parse(self, reading: Reading, each: list[bytes], tags: list[Any]) -> Block:
         wants, features = reading.lane.wants, self.features
@@ -140,13 +142,13 @@ class JsonLines(Source):
         cast = caster.rows if caster else list
         block = Block([], [], features=caster.features if caster else None)
         try:
-            rows = [_decode(line) for line in each]
+            rows = list(map(_decode, each))
             block.data, block.tags = cast(rows), tags
         except Exception:
             rows = []
-            for line, tag in zip(each, tags):
+            for raw, tag in zip(each, tags):
                 try:
-                    if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                    if line := raw.removeprefix(codecs.BOM_UTF8).strip():
                         rows.append(_lenient(line))
                         block.data += cast(rows[-1:])
                         block.tags.append(tag)

@@ -4,7 +4,8 @@ import bz2
 import lzma
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,13 +39,30 @@ class TooLong(Exception):
         return f"a line is longer than the limit of {MAX_ROW_BYTES >> 20} MB"
 
 
+class Lines:
+    """The lines in some bytes. They are found once, by the first lane that needs them."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """Where each line starts, and then the end."""
+        starts, find, at = [0], self.data.find, 0
+        while at := find(b"\n", at) + 1:
+            starts.append(at)
+        return starts if starts[-1] == len(self.data) else [*starts, len(self.data)]
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def pick(self, indices: Iterable[int]) -> list[bytes]:
+        data, starts = self.data, self.starts
+        return [data[starts[i] : starts[i + 1]] for i in indices]
+
+
 def count(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10))
-
-
-def split(data: bytes) -> list[bytes]:
-    lines = data.split(b"\n")
-    return lines if lines[-1] else lines[:-1]
 
 
 def pieces(file: File, start: int, stop: int, patience: Patience) -> Iterator[tuple[bytes, int]]:
@@ -59,6 +77,7 @@ def pieces(file: File, start: int, stop: int, patience: Patience) -> Iterator[tu
         searched = end - before - 1
         while not (last := data.find(b"\n", searched) + 1) and before + len(data) < file.size:
             if len(data) > MAX_ROW_BYTES + PIECE_BYTES:
+                yield data[first : data.rfind(b"\n") + 1], before + max(first, data.rfind(b"\n") + 1)
                 raise TooLong
             searched = len(data)
             data += fetch.read(file, before + searched, before + 2 * searched - (end - before) + 4096, patience)
@@ -69,7 +88,7 @@ def pieces(file: File, start: int, stop: int, patience: Patience) -> Iterator[tu
 def chunks(file: File, patience: Patience) -> Iterator[Chunk]:
     """The lines of a compressed file. They are counted but not split, so passing over them costs little."""
     parts: list[bytes] = []
-    rows = size = 0
+    rows = size = ends = 0
     failure = None
     with fetch.Reader.buffered(file, patience) as raw, CODECS[file.codec](raw) as stream:
         while True:
@@ -79,36 +98,24 @@ def chunks(file: File, patience: Patience) -> Iterator[Chunk]:
                 part, failure = b"", f"the {file.codec} stream is truncated or corrupt: {summary(error)}"
             size += len(part)
             if size > MAX_ROW_BYTES + PIECE_BYTES:
-                raise DataError(str(TooLong()), file.name, rows)
-            if part and (size < 2 * PIECE_BYTES or b"\n" not in part):
+                part, failure = b"", str(TooLong())
+            if part and (size < PIECE_BYTES or b"\n" not in part):
                 parts.append(part)
+                ends += count(part)  # while it is in the processor's cache
                 continue
-            whole, newline, rest = part.rpartition(b"\n")
-            data = b"".join([*parts, whole, newline])
+            whole = part.rfind(b"\n") + 1
+            data, rest = b"".join([*parts, part[:whole]]), part[whole:]
             if failure:
                 data = data[: data.rfind(b"\n") + 1]
             if data:
-                lines = count(data) + (not data.endswith(b"\n"))
+                lines = ends + count(part) + (not data.endswith(b"\n"))
                 yield Chunk(lines, len(data), Lines(data))
                 rows += lines
             if failure:
                 raise DataError(failure, file.name, rows)
             if not part:
                 return
-            parts, size = [rest], len(rest)
-
-
-class Lines:
-    """Split once, by the first lane that needs them."""
-
-    def __init__(self, data: bytes) -> None:
-        self._data: bytes | list[bytes] = data
-
-    def get(self) -> list[bytes]:
-        data = self._data
-        if isinstance(data, bytes):
-            data = self._data = split(data)
-        return data
+            parts, size, ends = [rest], len(rest), 0
 
 
 def head(file: File, patience: Patience, size: int = 4096) -> bytes:

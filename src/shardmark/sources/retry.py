@@ -21,6 +21,7 @@ _CAUSES = {
     404: "the file is not there; it or its revision was removed, or it is private",
 }
 _LASTING = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR)
+_MISTAKES = (DataError, MemoryError, ImportError, TypeError, AttributeError, NotImplementedError)
 _backoff = tenacity.wait_random_exponential(multiplier=0.05, max=30)
 
 
@@ -89,7 +90,7 @@ def _answer(error: BaseException) -> tuple[int | None, Mapping[str, str]]:
 
 
 def _passes(error: BaseException) -> bool:
-    if isinstance(error, DataError | MemoryError | ImportError) or not isinstance(error, Exception):
+    if isinstance(error, _MISTAKES) or not isinstance(error, Exception):
         return False
     if status := _answer(error)[0]:
         return status in (408, 429) or status >= 500

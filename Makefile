@@ -1,0 +1,52 @@
+PYTHON ?= python3
+# The release of torch that the tests and figures are for. It is installed first, so that nothing else picks one.
+TORCH ?= torch==2.13.0
+OLDEST = datasets==4.0.0 huggingface_hub==1.0.0 pyarrow==21.0.0 numpy==1.26.4 pandas==2.2.3 msgspec==0.19.0 \
+	tenacity==9.0.0 cloudpickle==3.0.0 isal==1.7.0 zstandard==0.22.0 backports.zstd==1.0.0
+CORE = tests/test_order.py tests/test_resume.py tests/test_epochs.py tests/test_translation.py tests/test_golden.py \
+	tests/test_files.py tests/test_network.py
+
+.PHONY: demo test lint test-oldest notebooks bench
+
+demo: .venv/ready
+	.venv/bin/python examples/pretrain.py $(ARGS)
+
+test: lint
+	.venv/bin/pytest -q -n 2 --dist worksteal $(ARGS)
+	$(MAKE) test-oldest
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+# The oldest releases go in front of the others on the path, which saves a second copy of torch.
+test-oldest: .venv/ready .venv/oldest/ready
+	PYTHONPATH=.venv/oldest .venv/bin/pytest -q -n 2 --dist worksteal -m "not newest" $(CORE)
+
+notebooks: .venv/ready
+	.venv/bin/jupyter execute --inplace notebooks/*.ipynb
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python benchmarks/speed.py $(ARGS)
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -q $(TORCH)
+	.venv/bin/pip install -q -e '.[dev]'
+	touch $@
+
+.venv/oldest/ready: .venv/ready Makefile
+	rm -rf .venv/oldest
+	.venv/bin/pip install -q --no-deps --target .venv/oldest $(OLDEST) fsspec==2025.3.0 dill==0.3.8 \
+		multiprocess==0.70.16 httpx httpcore pytz
+	touch $@
+
+# LitData comes without its dependencies, since its torchvision would replace torch.
+.venv-bench/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install -q $(TORCH)
+	.venv-bench/bin/pip install -q -e '.[fast]' transformers torchdata grain zephon psutil matplotlib \
+		boto3 lightning-utilities obstore polars requests tifffile
+	.venv-bench/bin/pip install -q --no-deps litdata
+	touch $@
