@@ -37,7 +37,8 @@ from shardmark import StatefulDataLoader, StatefulIterableDataset  # noqa: E402
 def write(name, sizes, first):
     (FOLDER / "org" / name).mkdir(parents=True)
     for number, size in enumerate(sizes):
-        rows = [{"id": i, "text": f"{i} " * 30} for i in range(first, first := first + size)]
+        rows = [{"id": i, "text": f"{i} " * 30} for i in range(first, first + size)]
+        first += size
         path = FOLDER / "org" / name / f"part-{number}.{name}"
         if name == "parquet":
             pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=60)

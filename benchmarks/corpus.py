@@ -71,3 +71,16 @@ def repeated(folder, source, times):
             with suppress(FileExistsError):
                 (folder / f"{copy}-{file.name}").hardlink_to(file)
     return folder
+
+
+def build_all(root):
+    build(root / "parquet")
+    build(root / "zstd", "jsonl.zst")
+    build(root / "gzip", "jsonl.gz")
+    build(root / "short", count=1_000_000, size=200)
+    repeated(root / "tenfold", root / "parquet", 10)
+    (root / "classes").mkdir(exist_ok=True)
+    for number in range(16):
+        pq.write_table(
+            pa.table({"id": [number] * 6000}), root / "classes" / f"part-{number}.parquet", row_group_size=1000
+        )

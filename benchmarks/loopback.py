@@ -33,6 +33,7 @@ class Loopback:
 
 def _serve(root, pipe):
     hub = Hub(root)
+    hub.frozen = True
     pipe.send(hub.env)
     while True:
         vars(hub).update(pipe.recv())

@@ -1,9 +1,8 @@
-"""Each loader's pipeline. A function returns batches of rows; ``workers`` is the setting that each has for two cores."""
+"""Each loader's pipeline. ``workers`` is 0, or 2 for its own way of using both cores."""
 
 import json
-import os
 
-import pyarrow.json
+import corpus
 import pyarrow.parquet as pq
 import torch
 from datasets import load_dataset
@@ -36,22 +35,28 @@ def torchdata(where, workers, buffer=BUFFER):
 def arrow(folder, workers):
     """No shuffle and no state: decoding to Python objects, and nothing else."""
     for path in files(folder):
-        batches = pq.ParquetFile(path).iter_batches(1000) if path.endswith("parquet") else pyarrow.json.open_json(path)
-        yield from (batch.to_pydict() for batch in batches)
+        yield from (batch.to_pydict() for batch in pq.ParquetFile(path).iter_batches(1000))
+
+
+def own_copy(folder, peer):
+    """For the peers that write beside the files: LitData an index, and Zephon their decompressed form."""
+    return corpus.repeated(folder.with_name(f"{folder.name}-{peer}"), folder, 1)
 
 
 def litdata(folder, workers):
     import litdata
     from litdata.streaming.item_loader import ParquetLoader
 
-    links = folder.with_name(f"{folder.name}-litdata")  # it writes an index beside the files
+    links = own_copy(folder, "litdata")
     if not (links / "index.json").exists():
-        links.mkdir(exist_ok=True)
-        for path in files(folder):
-            os.link(path, links / os.path.basename(path))
         litdata.index_parquet_dataset(str(links))
     data = litdata.StreamingDataset(str(links), item_loader=ParquetLoader(low_memory=False), shuffle=True)
-    return litdata.StreamingDataLoader(data, batch_size=BATCH, num_workers=workers)
+    if not workers:
+        return litdata.StreamingDataLoader(data, batch_size=BATCH)
+    options = {"num_workers": workers, "multiprocessing_context": "spawn", "persistent_workers": True}
+    loader = litdata.StreamingDataLoader(data, batch_size=BATCH, **options)
+    sum(1 for _ in loader)  # it cannot fork, so its workers get an epoch in which to start
+    return loader
 
 
 def grain(folder, workers):
@@ -71,9 +76,9 @@ def zephon(folder, workers):
     from zephon.io import Dataset
     from zephon.work import StaticMixtureWorkSource
 
-    data = Dataset.from_path("data", str(folder))
-    work = StaticMixtureWorkSource([data], {"data": 1.0}, chunk_size=BUFFER, shuffle_block_size=BUFFER)
-    pipeline = Pipeline(work).batch(BATCH).options(runner="threads" if workers else "inline")
+    data = Dataset.from_path("data", str(own_copy(folder, "zephon")))
+    work = StaticMixtureWorkSource([data], {"data": 1.0}, shuffle_block_size=BUFFER)
+    pipeline = Pipeline(work).fetch(max_batch=BUFFER).batch(BATCH).options(runner="threads" if workers else "inline")
     return ({"id": [record.payload["id"] for record in batch.records]} for batch in pipeline)
 
 

@@ -22,8 +22,6 @@ HUB = Loopback() if __name__ == "__main__" else None  # Grain's workers import t
 import corpus  # noqa: E402
 import peers  # noqa: E402
 import psutil  # noqa: E402
-import pyarrow as pa  # noqa: E402
-import pyarrow.parquet as pq  # noqa: E402
 from huggingface_hub import snapshot_download  # noqa: E402
 from transformers import AutoTokenizer  # noqa: E402
 
@@ -39,15 +37,16 @@ OTHERS = {"litdata": "LitData", "grain": "Grain", "zephon": "Zephon"}
 
 
 def rate(make, *args):
-    """Rows or tokens a second, from ``iter()`` to the end. A pipeline that is stopped early is timed from its first batch."""
+    """Rows or tokens a second, from ``iter()`` on. A pipeline that is stopped early gets its second half's rate."""
     batches = make(*args)
-    total, first, began = 0, None, time.perf_counter()
+    total, half, began = 0, None, time.perf_counter()
     for batch in batches:
         total += batch if isinstance(batch, int) else len(batch["id"]) if "id" in batch else batch["input_ids"].numel()
         now = time.perf_counter()
-        first = first or (now, total)
-        if now - first[0] > SECONDS:
-            return (total - first[1]) / (now - first[0])
+        if half and now - half[0] > SECONDS / 2:
+            return (total - half[1]) / (now - half[0])
+        if not half and now - began > SECONDS / 2:
+            half = now, total
     return total / (time.perf_counter() - began)
 
 
@@ -113,7 +112,9 @@ def cases():
         where = "org/parquet" if kind == "hub" else DATA / kind
         others = [] if kind == "hub" else list(OTHERS) if kind in ("parquet", "short") else ["zephon"]
         for name in ("shardmark", "torchdata", *others):
-            found |= {f"{kind} {name} {w}": partial(rate, getattr(peers, name), where, w) for w in (0, 2)}
+            # A peer's second setting is tried on the main corpus; where it is far slower there, only there.
+            settings = (0, 2) if kind == "parquet" or name in ("shardmark", "torchdata", "grain") else (0,)
+            found |= {f"{kind} {name} {w}": partial(rate, getattr(peers, name), where, w) for w in settings}
     found["parquet arrow"] = partial(rate, peers.arrow, DATA / "parquet", 0)
     for label, name in (("gpt2", "openai-community/gpt2"), ("smol", "HuggingFaceTB/SmolLM2-135M-Instruct")):
         found |= {
@@ -131,19 +132,6 @@ def cases():
         for label, state in (("fresh", None), ("late", in_child(state_at, DATA / name, steps))):
             found[f"{label} {name}"] = lambda name=name, state=state: 1000 * first_batch(DATA / name, state)[0]
     return found | {method: partial(share_of_time, method) for method in ("state_dict", "provenance")}
-
-
-def build():
-    corpus.build(DATA / "parquet")
-    corpus.build(DATA / "zstd", "jsonl.zst")
-    corpus.build(DATA / "gzip", "jsonl.gz")
-    corpus.build(DATA / "short", count=1_000_000, size=200)
-    corpus.repeated(DATA / "tenfold", DATA / "parquet", 10)
-    (DATA / "classes").mkdir(exist_ok=True)
-    for number in range(16):
-        pq.write_table(
-            pa.table({"id": [number] * 6000}), DATA / "classes" / f"part-{number}.parquet", row_group_size=1000
-        )
 
 
 def report(samples):
@@ -182,9 +170,8 @@ def report(samples):
         print(f"| `{method}()` after every step (% of the time) | {shown(method)} | | |")
 
     names = {"shardmark": "shardmark", "torchdata": "datasets + torchdata"} | OTHERS
-    print(
-        f"\n| Best rows/s | {' | '.join(names.values())} | Ratio to the fastest peer |\n|---|{'---|' * (len(names) + 1)}"
-    )
+    print(f"\n| Best rows/s | {' | '.join(names.values())} | Ratio to the fastest peer |")
+    print("|---" * (len(names) + 2) + "|")
     bars = {}
     for kind, title in (FORMATS | {"hub": "parquet, loopback Hub"}).items():
         keys = {name: best(f"{kind} {name}") for name in names if any(k.startswith(f"{kind} {name}") for k in samples)}
@@ -219,7 +206,7 @@ def main():
     parser.add_argument("--chart", help="where to draw the chart")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    in_child(build)
+    in_child(corpus.build_all, DATA)
     chosen = {name: case for name, case in cases().items() if any(text in name for text in args.only)}
     samples = {name: [] for name in chosen}
     for _ in range(args.repeats):  # in rounds, so that a slow minute of the machine hits every case alike

@@ -76,9 +76,7 @@ def main(folder):
     log = json.loads((folder / "log.json").read_text())
     if any(sorted(step) != sorted(next(unbroken) for _ in step) for step in log) or list(unbroken):
         raise SystemExit("The samples differ from the unbroken run's.")
-    print(
-        f"Three processes finished. All {len(log)} steps hold the unbroken run's {sum(map(len, log))} samples, in order."
-    )
+    print(f"Three processes finished. Their steps hold the unbroken run's {sum(map(len, log))} samples, in order.")
 
 
 if __name__ == "__main__":

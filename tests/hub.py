@@ -37,7 +37,7 @@ class Hub(ThreadingHTTPServer):
         self.env = {"HF_ENDPOINT": self.url, "HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_OFFLINE": "0"}
         self.env |= {f"HF_HUB_DISABLE_{name}": "1" for name in ("TELEMETRY", "XET", "IMPLICIT_TOKEN")}
         self.lock = threading.Lock()
-        self._old, self._blobs = {}, {}
+        self._old, self._blobs, self._listings = {}, {}, {}
         self.reset()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -51,6 +51,7 @@ class Hub(ThreadingHTTPServer):
         self.faults, self.rate, self.random = [], 0.0, random.Random(0)  # then these, for that share of requests
         self.token = None  # if set, every repo is private
         self.cdn = None  # another Hub, to which downloads are redirected
+        self.frozen = False  # whether listings are made only once
         self.page, self.ranges = 1000, True
         self.forget()
 
@@ -66,13 +67,18 @@ class Hub(ThreadingHTTPServer):
         return commit
 
     def listing(self, folder):
+        if not self.frozen or folder not in self._listings:
+            self._listings[folder] = self._list(folder)
+        return self._listings[folder]
+
+    def _list(self, folder):
         entries = {}
         for path in sorted(folder.rglob("*")):
             name, stat = path.relative_to(folder).as_posix(), path.stat()
             if path.is_dir():
                 entries[name] = {"type": "directory", "path": name, "size": 0, "oid": _digest(name)}
                 continue
-            key = path, stat.st_size, stat.st_mtime_ns
+            key = path.resolve(), stat.st_size, stat.st_mtime_ns
             if key not in self._blobs:
                 self._blobs[key] = hashlib.sha1(path.read_bytes(), usedforsecurity=False).hexdigest()
             entries[name] = {"type": "file", "path": name, "size": stat.st_size, "oid": self._blobs[key]}

@@ -141,7 +141,7 @@ def snapshot():
     modules = [data, data.sampler, data.dataloader, accelerate.data_loader, datasets.iterable_dataset]
     owners = modules + [value for module in modules for value in vars(module).values() if isinstance(value, type)]
     torch.manual_seed(0)
-    samplers = data.RandomSampler(range(9)), accelerate.data_loader.SeedableRandomSampler(data_source=range(9), data_seed=1)
+    samplers = data.RandomSampler(range(9)), accelerate.data_loader.SeedableRandomSampler(range(9), data_seed=1)
     return [dict(vars(owner)) for owner in owners], [list(s) for s in samplers * 2], sorted(fsspec.registry)
 
 before = snapshot()

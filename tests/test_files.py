@@ -154,7 +154,7 @@ def test_fields_that_drift_between_files(tmp_path, kind, order):
     for data in (recipe(tmp_path).shuffle(), stream(tmp_path).shuffle(seed=0)):
         wanted = data.select_columns(["id", "note", "tags"])
         assert rows(wanted) == expected
-        assert_resumes(lambda: StatefulDataLoader(wanted, 4, collate_fn=list), cuts=[2, 9])  # noqa: B023
+        assert_resumes(lambda: StatefulDataLoader(wanted, 4, collate_fn=list), cuts=[2, 9])
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])

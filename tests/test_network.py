@@ -144,7 +144,7 @@ def test_a_token_opens_private_data_and_goes_nowhere_else(hub, repo, kind, caplo
         assert hub.cdn.log
         assert not any(entry[3] for entry in hub.cdn.log)
         hub.cdn.script = []
-        told = f"{json.dumps(private.state_dict())} {failure.getrepr()} {caplog.text} {private.explain()} {private.provenance()}"
+        told = str([private.state_dict(), str(failure.getrepr()), caplog.text, private.explain(), private.provenance()])
     assert "s3cret" not in told
     assert "Signature" not in told
 

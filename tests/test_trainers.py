@@ -221,4 +221,4 @@ def test_lightning_resumes_exactly(tmp_path, case, world_size):
     whole = on_ranks(world_size, lambda _: run("a"))
     for checkpoint in sorted((tmp_path / "a").iterdir())[:2]:
         done = int(checkpoint.stem[5:7]) * limits.get("accumulate_grad_batches", 1)
-        assert on_ranks(world_size, lambda _: run("b", checkpoint)) == [(w, seen[done:]) for w, seen in whole]  # noqa: B023
+        assert on_ranks(world_size, lambda _: run("b", checkpoint)) == [(w, seen[done:]) for w, seen in whole]

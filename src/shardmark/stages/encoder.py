@@ -83,7 +83,8 @@ class Encoder:
             for name, build in (("fastokens", self._with_fastokens), ("tokenizers", self._without_offsets)):
                 with suppress(Exception):  # not installed, or it does not take this tokenizer
                     encode = build(backend)
-                    if all(np.array_equal(got, want) for got, want in zip(encode(hard), expected)):
+                    ids, offsets = encode(hard)
+                    if np.array_equal(ids, expected[0]) and np.array_equal(offsets, expected[1]):
                         return name, encode
                 logging.getLogger("shardmark").info("%s is missing or does not match the tokenizer", name)
         return "own", lambda texts: _flat(self.own(texts))

@@ -1,0 +1,107 @@
+"""Simulate 8, 64 and 1,024 ranks on a listing of 60,000 files. Prints the table of docs/tuning.md.
+
+Planning and balance use the listing alone. The other figures come from one real rank of that world size, which reads
+60,000 links to a parquet file through the loopback Hub; its cursors stand in for those of the other ranks.
+"""
+
+import json
+import time
+from contextlib import closing
+from itertools import islice
+
+from loopback import ROOT, Loopback, in_child
+
+HUB = Loopback()
+
+import corpus  # noqa: E402
+import numpy as np  # noqa: E402
+import peers  # noqa: E402
+import psutil  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+
+from shardmark import StatefulDataLoader, StatefulIterableDataset  # noqa: E402
+from shardmark.loader.ranks import Seat, Team  # noqa: E402
+from shardmark.order import Topology, consumed  # noqa: E402
+from shardmark.sources import files  # noqa: E402
+from shardmark.sources.deal import Deal, default_spread  # noqa: E402
+from shardmark.state import dump, parse  # noqa: E402
+
+FILES, GROUPS = 60_000, 10
+SIZES = np.random.default_rng(0).lognormal(np.log(20e6), 0.3, FILES).astype(int).tolist()
+
+
+def plan(world_size):
+    """Seconds for one rank to fingerprint the listing and find its spans; the largest lane over the mean."""
+    listing = [files.File(f"data/part-{i:05d}.parquet", {}, size=size) for i, size in enumerate(SIZES)]
+    lanes, began = 8 * world_size, time.perf_counter()
+    files.describe(listing)
+    deal = Deal(SIZES, FILES * GROUPS, lanes, default_spread(lanes, True), seed=0)
+    consumed(range(lanes), 8, {}, 10**9)
+
+    def spans(lane):
+        return [span for place in deal.places(lane) for span in deal.spans(place)]
+
+    own = [spans(lane) for lane in Topology(lanes, 8, world_size, 8).lanes_of(world_size - 1)]
+    seconds = time.perf_counter() - began
+    loads = [sum(SIZES[s.file] * len(s.cut(GROUPS)) / GROUPS for s in spans(lane)) for lane in range(lanes)]
+    assert len(own) == 8
+    return seconds, min(loads) / np.mean(loads), max(loads) / np.mean(loads)
+
+
+def one_rank(stream, world_size):
+    data = StatefulIterableDataset(stream).shuffle().repeat(None)
+    loader, before = StatefulDataLoader(data, 8, rank=0, world_size=world_size), psutil.Process().memory_info().rss
+    HUB.set()
+    with closing(iter(loader)) as batches:
+        sum(1 for _ in islice(batches, 8))
+        requests = HUB.set()["requests"]
+        sum(1 for _ in islice(batches, 8 * 125 * 5))
+        memory = psutil.Process().memory_info().rss - before
+    state, store = parse(loader.state_dict()), dist.HashStore()
+    own = list(state.cursors.values())
+    state.cursors = {lane: own[lane // world_size] for lane in range(state.lanes)}
+    teams = [Team(Seat(rank, world_size), store, rank) for rank in range(world_size)]
+    for rank, team in enumerate(teams):
+        for _ in range(3):
+            team.publish(state, list(range(rank, state.lanes, world_size)))
+    left = len(teams[0]._room.store.get("recent/0"))
+    size, state.cursors, began = len(json.dumps(dump(state))), {}, time.perf_counter()
+    teams[0].collect(state)
+    dump(state)
+    assert len(state.cursors) == state.lanes
+    return requests, memory, size, left, time.perf_counter() - began
+
+
+def main():
+    folder = ROOT / "org" / "many"
+    if not folder.exists():
+        one = in_child(corpus.build, ROOT / "one", "parquet", GROUPS * 1000, 3400, 1) / "part-000.parquet"
+        for number in range(FILES):
+            (folder / "data" / f"{number // 1000:02d}").mkdir(parents=True, exist_ok=True)
+            (folder / "data" / f"{number // 1000:02d}" / f"part-{number:05d}.parquet").symlink_to(one)
+    began, stream = time.perf_counter(), peers.stream("org/many")
+    listed = HUB.set()["requests"]
+    print(f"load_dataset took {time.perf_counter() - began:.0f} s and made these requests: {dict(listed)}")
+    rows = {}
+    for world_size in (8, 64, 1024):
+        seconds, least, most = plan(world_size)
+        requests, memory, size, left, saving = in_child(one_rank, stream, world_size)
+        column = {
+            "Planning, a rank": f"{seconds:.2f} s",
+            "Smallest and largest lane, over the mean": f"{least:.3f}, {most:.3f}",
+            "State": f"{size / 1e3:,.0f} KB",
+            "Memory above the start, a rank": f"{memory / 1e6:,.0f} MB",
+            "Newest cursors in the store, a rank": f"{left} B",
+            "One `state_dict()` reads": f"{left * world_size / 1e3:,.0f} KB, {saving * 1e3:.1f} ms",
+            "File requests up to the 8th batch, a rank": f"{requests['file']}",
+            "The same, the whole job": f"{requests['file'] * world_size:,}",
+            "API requests beyond `load_dataset`'s, a rank": f"{requests.total() - requests['file']}",
+        }
+        for title, cell in column.items():
+            rows.setdefault(title, []).append(cell)
+    print("| Ranks | 8 | 64 | 1,024 |\n|---|---|---|---|")
+    print("\n".join(f"| {title} | {' | '.join(cells)} |" for title, cells in rows.items()))
+
+
+if __name__ == "__main__":
+    main()
