@@ -22,7 +22,8 @@ lint: .venv/ready
 
 # The oldest releases go in front of the others on the path, which saves a second copy of torch.
 test-oldest: .venv/ready .venv/oldest/ready
-	PYTHONPATH=.venv/oldest .venv/bin/pytest -q -n 2 --dist worksteal -m "not newest" $(CORE)
+	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/bin/pytest -q -p xdist -p pytest_timeout \
+		-n 2 --dist worksteal -m "not newest" $(CORE)
 
 notebooks: .venv/ready
 	.venv/bin/jupyter execute --inplace notebooks/*.ipynb

@@ -98,7 +98,7 @@ def test_the_order_is_as_it_was_and_the_state_goes_on_with_it(name):
     assert short(take(resumed(make(name), golden["state"]), STEPS - CUT)) == golden["order"][CUT:] != []
 
 
-@pytest.mark.filterwarnings("ignore:shardmark")
+@pytest.mark.newest
 def test_a_real_tokenizers_fingerprint_is_as_it_was(gpt2):
     assert "tokenizer 432be6b0f46f4482" in saved(StatefulDataLoader(data().tokenize(gpt2)))["detail"]
 

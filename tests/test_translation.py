@@ -255,7 +255,17 @@ def test_json_values_are_cast_as_datasets_casts_them(tmp_path):
     assert list(map(exact, StatefulIterableDataset(source, lanes=1))) == list(map(exact, source))
 
 
-@pytest.mark.parametrize("chain", ["shuffle", "map", "filter", "rename_column", "with_format torch", "decode"])
+@pytest.mark.parametrize(  # datasets 4.0 forgets to decode after a filter
+    "chain",
+    [
+        "shuffle",
+        "map",
+        pytest.param("filter", marks=pytest.mark.newest),
+        "rename_column",
+        "with_format torch",
+        "decode",
+    ],
+)
 def test_images_are_decoded_as_datasets_decodes_them(tmp_path, chain):
     images = [Image.new("RGB", (3, 2), (i, 0, 0)) for i in range(12)]
     datasets.Dataset.from_dict({"id": range(12), "text": ["a"] * 12, "image": images}).to_parquet(

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 from datasets import Features
+from datasets.features.features import cast_to_python_objects
 from datasets.table import cast_array_to_feature
 
 _PLAIN = {"string": str, "large_string": str, "int64": int, "float64": float, "bool": bool}
@@ -15,6 +16,13 @@ def is_open(arrow_type: pa.DataType) -> bool:
     """Whether a type was inferred from nulls or empty lists. It says nothing, so values stay as files hold them."""
     children = (arrow_type.field(i).type for i in range(arrow_type.num_fields))
     return bool(pa.types.is_null(arrow_type)) or any(map(is_open, children))
+
+
+def _arrow(values: list[Any]) -> pa.Array:
+    try:
+        return pa.array(values)
+    except pa.ArrowException:  # a function's images or tensors
+        return pa.array(cast_to_python_objects(values, only_1d_for_numpy=True))
 
 
 class Caster:
@@ -41,7 +49,7 @@ class Caster:
         return [dict(zip(names, values)) for values in zip(*columns)] if names else [{} for _ in rows]
 
     def to_table(self, rows: list[Any]) -> pa.Table:
-        return self.table(pa.table({name: [row.get(name) for row in rows] for name in self._types}))
+        return self.table(pa.table({name: _arrow([row.get(name) for row in rows]) for name in self._types}))
 
     def _array(self, name: str, array: Any) -> Any:
         if name in self._open or array.type == self._types[name]:
@@ -55,4 +63,4 @@ class Caster:
             return values
         if "json" in str(self._types[name]):  # fields of mixed types are stored as JSON text
             return list(self.features.encode_column(values, name))
-        return list(self._array(name, pa.array(values)).to_pylist())
+        return list(self._array(name, _arrow(values)).to_pylist())

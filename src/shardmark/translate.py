@@ -79,13 +79,10 @@ def _translate(node: Any, policy: Policy, shuffled: bool = False) -> Node:
     if kind in _INVISIBLE and _is_local(node) and (kind == "RebatchedArrow" or all(map(_is_local, _tree(node)))):
         return below()
     if kind == "Formatted":
-        tables = node.formatting and node.formatting.is_table  # then the function above gets the stored columns
-        typed = node.ex_iterable.is_typed and not (tables and node.ex_iterable.iter_arrow)
-        name, stored = (
-            node.formatting.format_type if node.formatting and not tables else None,
-            node.ex_iterable.iter_arrow,
-        )
-        return Format(below(), Formatting(None if typed else node.features, name, bool(stored), node.token_per_repo_id))
+        stored = bool(node.ex_iterable.iter_arrow)
+        features = node.features if stored or not node.ex_iterable.is_typed else None
+        name = node.formatting.format_type if node.formatting and not node.formatting.is_table else None
+        return Format(below(), Formatting(features, name, stored, node.token_per_repo_id))
     if kind == "SelectColumns":
         return columns.select(below(), node.column_names)
     if kind in ("Mapped", "Filtered") and _is_local(node):

@@ -11,13 +11,15 @@ from functools import partial
 from typing import Any
 
 import msgspec
+from datasets import Features
 
 from shardmark import origins
 from shardmark.blocks import Block
 from shardmark.errors import DataError, FetchError, summary
 from shardmark.features import Caster
-from shardmark.node import Blocks, Policy
+from shardmark.node import Blocks, Lane, Policy
 from shardmark.sources import fetch, lines
+from shardmark.sources.deal import Span
 from shardmark.sources.files import Location
 from shardmark.sources.retry import Patience
 from shardmark.sources.sequential import strides
@@ -41,6 +43,7 @@ class JsonLines(Source):
     ) -> None:
         super().__init__(locations, policy)
         self.features, self.other = features, other
+        self._inferred = False
         self._line_based: dict[int, bool] = {}
         self._lines_before: dict[int, dict[int, int]] = {}
 
@@ -52,6 +55,21 @@ class JsonLines(Source):
 
     def units(self) -> int:
         return sum(self.weights) if self.access() == "seeking" else sum(map(bool, self.weights))
+
+    def prepare(self, lane: Lane, bounds: list[int] | None) -> list[int]:
+        if self.features is None and not self._inferred and self.access() != "replaying":
+            # datasets 4 leaves the features unknown. Infer them once, as later releases do, from its first rows.
+            self._inferred, self.other.files = True, self.files
+            first = next((number for number, file in enumerate(self.files) if file.size), 0)
+            reading = Reading(lane, Span(first), Part(), Patience(self.policy.retry_seconds, lane.host))
+            try:
+                block, _ = next(self.other.read(reading, None), (None, None))
+                self.features = Features.from_arrow_schema(block.data.schema) if block and block.columnar else None
+            except FetchError:
+                raise
+            except DataError:  # a bad line: the rows stay as they are parsed
+                pass
+        return super().prepare(lane, bounds)
 
     def weight(self, file: int, part: Part) -> int:
         size = super().weight(file, part)
