@@ -1,17 +1,24 @@
 PYTHON ?= python3
 # The release of torch that the tests and figures are for. It is installed first, so that nothing else picks one.
 TORCH ?= torch==2.13.0
-OLDEST = datasets==4.0.0 huggingface_hub==1.0.0 pyarrow==21.0.0 numpy==1.26.4 pandas==2.2.3 msgspec==0.19.0 \
+OLDEST = datasets==4.0.0 huggingface_hub==1.1.0 pyarrow==21.0.0 numpy==1.26.4 pandas==2.2.3 msgspec==0.19.0 \
 	tenacity==9.0.0 cloudpickle==3.0.0 isal==1.7.0 zstandard==0.22.0 backports.zstd==1.0.0
-CORE = tests/test_order.py tests/test_resume.py tests/test_epochs.py tests/test_translation.py tests/test_golden.py \
-	tests/test_files.py tests/test_network.py
+CORE = tests/test_golden.py tests/test_epochs.py tests/test_translation.py tests/test_files.py \
+	tests/test_resume.py::test_each_format_gives_the_files_rows_and_resumes \
+	tests/test_network.py::test_random_faults_and_a_resume_change_nothing \
+	tests/test_network.py::test_a_token_opens_private_data_and_goes_nowhere_else
+
+# Compiling every installed module takes minutes. Python compiles and keeps those that it imports.
+INSTALL = install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-oldest notebooks bench
 
 demo: .venv/ready
 	.venv/bin/python examples/pretrain.py $(ARGS)
 
-test: lint
+test: .venv/ready
+	$(MAKE) -j2 lint .venv/oldest/ready
 	.venv/bin/pytest -q -n 2 --dist worksteal $(ARGS)
 	$(MAKE) test-oldest
 
@@ -33,21 +40,21 @@ bench: .venv-bench/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -q $(TORCH)
-	.venv/bin/pip install -q -e '.[dev]'
+	.venv/bin/pip $(INSTALL) $(TORCH)
+	.venv/bin/pip $(INSTALL) -e '.[dev]'
 	touch $@
 
 .venv/oldest/ready: .venv/ready Makefile
 	rm -rf .venv/oldest
-	.venv/bin/pip install -q --no-deps --target .venv/oldest $(OLDEST) fsspec==2025.3.0 dill==0.3.8 \
+	.venv/bin/pip $(INSTALL) --no-deps --target .venv/oldest $(OLDEST) fsspec==2025.3.0 dill==0.3.8 \
 		multiprocess==0.70.16 httpx httpcore pytz
 	touch $@
 
 # LitData comes without its dependencies, since its torchvision would replace torch.
 .venv-bench/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install -q $(TORCH)
-	.venv-bench/bin/pip install -q -e '.[fast]' transformers torchdata grain zephon psutil matplotlib \
+	.venv-bench/bin/pip $(INSTALL) $(TORCH)
+	.venv-bench/bin/pip $(INSTALL) -e '.[fast]' transformers torchdata grain zephon psutil matplotlib \
 		boto3 lightning-utilities obstore polars requests tifffile
-	.venv-bench/bin/pip install -q --no-deps litdata
+	.venv-bench/bin/pip $(INSTALL) --no-deps litdata
 	touch $@

@@ -1,6 +1,7 @@
 """The tests' Hub is the loopback one. Only tokenizers come from the real Hub."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -25,6 +26,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the frameworks' millions of objects would be scanned again and again, and copied in each fork
 
 
 @pytest.fixture

@@ -1,11 +1,14 @@
 """The examples and the short chaos run, as users start them."""
 
+import multiprocessing
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from support import prose, write
+from transformers import AutoTokenizer
 
 ROOT = Path(__file__).parent.parent
 
@@ -16,10 +19,28 @@ def run(env, script, *args):
     return done.stdout
 
 
-def test_pretrain(user_env):
-    assert "Resumed at step 20. All 30 batches and losses are bit-identical" in run(
-        user_env, "examples/pretrain.py", "--steps", 30
-    )
+@pytest.fixture
+def run_forked(gpt2, capfd, monkeypatch):
+    """Run a script in a fork of this process, which spares it the frameworks' imports."""
+
+    def start(script, *args):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, args)])
+        process = multiprocessing.get_context("fork").Process(
+            target=runpy.run_path, args=(ROOT / script, {}, "__main__")
+        )
+        process.start()
+        process.join()
+        output, errors = capfd.readouterr()
+        assert process.exitcode == 0, errors[-3000:]
+        return output
+
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", {"openai-community/gpt2": gpt2}.__getitem__)
+    return start
+
+
+def test_pretrain(run_forked):
+    told = run_forked("examples/pretrain.py", "--steps", 30)
+    assert "Resumed at step 20. All 30 batches and losses are bit-identical" in told
 
 
 def test_elastic(user_env):
@@ -27,10 +48,10 @@ def test_elastic(user_env):
 
 
 @pytest.mark.parametrize("framework", ["accelerate", "trainer", "trl", "lightning"])
-def test_a_framework_example_goes_on_from_its_checkpoint(user_env, tmp_path, framework):
+def test_a_framework_example_goes_on_from_its_checkpoint(run_forked, tmp_path, framework):
     arguments = f"examples/with_{framework}.py", write(tmp_path / "data", [200], make=prose), tmp_path / "output"
-    assert "Saved at step 4\n" in run(user_env, *arguments)
-    assert "Saved at step 8\n" in run(user_env, *arguments)
+    assert "Saved at step 4\n" in run_forked(*arguments)
+    assert "Saved at step 8\n" in run_forked(*arguments)
 
 
 def test_a_short_chaos_run(user_env):

@@ -64,6 +64,7 @@ def test_a_rate_limit_is_waited_out(hub, repo):
     ("status", "cause"), [(401, "token"), (403, "denied"), (404, "not there"), (503, "HTTP 503.*retry_seconds=0.3")]
 )
 def test_a_lasting_fault_is_named_never_skipped_and_loses_nothing(hub, repo, kind, status, cause):
+    hub.frozen = True
     clean = ids(loader(stream(write(hub.root / repo, [100] * 30, kind, 100)), lanes=1))
     failing, got = loader(remote(repo), 1, lanes=1, on_error="skip", retry_seconds=0.3), []
     hub.script = [None] * 25 + [status] * 999
@@ -78,7 +79,7 @@ def test_a_lasting_fault_is_named_never_skipped_and_loses_nothing(hub, repo, kin
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.parametrize("kind", ["parquet", "jsonl.gz", "csv"])
 def test_requests_are_frugal(hub, repo, method, kind):
-    hub.page = 70
+    hub.page, hub.frozen = 70, True
     source = remote(write(hub.root / repo / "data", [20] * 200, kind, 20) and repo)
     hub.forget()
     data = StatefulIterableDataset(source, lanes=2)

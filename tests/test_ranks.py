@@ -113,7 +113,7 @@ def test_one_file_on_four_ranks_of_two_workers(tmp_path):
 
 @pytest.mark.parametrize(("files", "world_size"), [(1, 2), (3, 4), (8, 3), (40, 2)])
 def test_the_data_is_read_and_mapped_once(hub, repo, files, world_size):
-    write(hub.root / repo, [8000 // files] * files, group=100, make=lambda i: prose(i, 3000))
+    write(hub.root / repo, [8000 // files] * files, group=250, make=lambda i: prose(i, 3000))
     source, calls = load_dataset(repo, split="train", streaming=True), Tally()
     hub.forget()
     logs = on_ranks(world_size, lambda _: train(StatefulDataLoader(source.shuffle(seed=0).map(calls), 8)))

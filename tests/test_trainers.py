@@ -30,6 +30,13 @@ def model(vocabulary=1000):
     return GPT2LMHeadModel(GPT2Config(vocab_size=vocabulary, n_positions=64, n_embd=8, n_layer=1, n_head=1))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def warm(tmp_path_factory):
+    """What the frameworks set up on first use, so that not every forked rank does it again."""
+    model().save_pretrained(tmp_path_factory.mktemp("model"))
+    __import__("s3fs")
+
+
 def weights(module):
     return torch.cat([parameter.detach().flatten() for parameter in module.parameters()]).tolist()
 

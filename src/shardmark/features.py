@@ -30,7 +30,7 @@ class Caster:
 
     def __init__(self, features: Mapping[str, Any]) -> None:
         self.features = Features(features)
-        self._types = {field.name: field.type for field in self.features.arrow_schema}
+        self._types = {field.name: field.type for field in self.features.type}
         self._open = {name for name, arrow_type in self._types.items() if is_open(arrow_type)}
 
     def table(self, table: pa.Table) -> pa.Table:

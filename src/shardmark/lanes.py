@@ -72,7 +72,8 @@ class Recipe:
             return
         while len(saved.eras) > 1 and all(self._is_past(saved, lane) for lane in range(saved.lanes)):
             del saved.eras[0]
-        kept = [era for era in saved.eras if era.position < saved.position or era.position > 0 == saved.eras.index(era)]
+        first, *later = saved.eras  # weights that came in at this very position were never used
+        kept = [first, *(era for era in later if era.position < saved.position)] if saved.position else []
         saved.eras = [*kept, Era(saved.position, fresh.eras[0].schedule)]
         drawn = {name for era in kept for _, weights in era.schedule for name, weight in weights.items() if weight}
         if (dropped := sorted(drawn - self.mix.sources.keys())) and self.root is not self.mix:

@@ -99,8 +99,8 @@ def _translate(node: Any, policy: Policy, shuffled: bool = False) -> Node:
         return _mix(_regroup(node.ex_iterables, shuffled), None, "concatenate", policy, shuffled)
     if kind in ("Cycling", "RandomlyCycling") and node.ex_iterables:
         return _mix(node.ex_iterables, getattr(node, "probabilities", None), node.stopping_strategy, policy, shuffled)
-    opaque: Node = Opaque(_Shards(node, whole=True), policy)
-    for shuffle in (other for other in _tree(node) if _kind(other) == "BufferShuffled"):
+    opaque = Opaque(_Shards(node, whole=True), policy)
+    if shuffle := next((other for other in _tree(node) if _kind(other) == "BufferShuffled"), None):
         return Shuffle(opaque, Shuffling(_seed(shuffle), shuffle.buffer_size, None))  # same rows, new order each epoch
     return opaque
 
@@ -121,34 +121,32 @@ def _transform(node: Any, parent: Node) -> Node:
     inner = getattr(function, "func", function)
     theirs = inner.__name__ if getattr(inner, "__module__", "") == "datasets.iterable_dataset" else ""
     if theirs == "identity_func" and not filters and node.input_columns is None:
-        parent = columns.remove(parent, node.remove_columns or [])
-    elif theirs == "_rename_columns_fn":
-        parent = columns.rename(parent, function.keywords["column_mapping"])
-    else:
-        call = Call(
-            function.args[1] if theirs == "_apply_async" else function,  # decode(): its threads do not survive a fork
-            filters=filters,
-            input_columns=node.input_columns,
-            batched=node.batched,
-            batch_size=node.batch_size,
-            remove_columns=node.remove_columns or (),
-            fn_kwargs=node.fn_kwargs,
-            kind=node.formatting and node.formatting.format_type,
-        )
-        parent = Transform(parent, call)
-    return parent
+        return columns.remove(parent, node.remove_columns or [])
+    if theirs == "_rename_columns_fn":
+        return columns.rename(parent, function.keywords["column_mapping"])
+    call = Call(
+        function.args[1] if theirs == "_apply_async" else function,  # decode(): its threads do not survive a fork
+        filters=filters,
+        input_columns=node.input_columns,
+        batched=node.batched,
+        batch_size=node.batch_size,
+        remove_columns=node.remove_columns or (),
+        fn_kwargs=node.fn_kwargs,
+        kind=node.formatting and node.formatting.format_type,
+    )
+    return Transform(parent, call)
 
 
 def _limit(node: Node, skip: int, take: int | None) -> Node | None:
     """Move ``skip`` or ``take`` down to the files, past stages that give one row for each row."""
     if isinstance(node, Source):
         return node.limit(max(0, skip), take and max(0, take))
-    one_for_one = isinstance(node, Transform) and not (node.call.filters or node.call.batched)
-    if isinstance(node, Format | columns.Columns | Transform) and (one_for_one or not isinstance(node, Transform)):
+    if isinstance(node, Transform) and (node.call.filters or node.call.batched):
+        return None
+    if isinstance(node, Format | columns.Columns | Transform) and (parent := _limit(node.parent, skip, take)):
         node = copy.copy(node)
-        if parent := _limit(node.parent, skip, take):
-            node.parent = parent
-            return node
+        node.parent = parent
+        return node
     return None
 
 

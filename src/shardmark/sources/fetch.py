@@ -114,6 +114,8 @@ def _get(file: File, start: int, stop: int, patience: Patience) -> Iterator[byte
         size = reply.headers.get("Content-Range" if ranged else "Content-Length", "*").rpartition("/")[2]
         if size not in ("*", str(file.size)) or reply.status_code == 416:
             raise _changed(file)
+        if ranged and not reply.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+            raise ConnectionError("the answer holds another range than the one asked for")
         if not ranged and (start or stop < file.size):
             patience.warn("A server ignores Range requests, so every seek downloads its file from the start.")
         at = start if ranged else 0
