@@ -47,6 +47,23 @@ def test_untidy_json_gives_the_clean_rows(tmp_path, form, suffix, first):
     assert_resumes(lambda: StatefulDataLoader(data, 4), cuts=[1, 6])
 
 
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("id;text\n0;a\n", {"sep": ";"}),
+        ("id\ttext\n0\ta\n", {"sep": "\t"}),
+        ("Report,\nid,text\n0,a\n", {"skiprows": 1}),
+        ("id, text\n0, a\n", {"skipinitialspace": True}),
+    ],
+)
+def test_a_misread_csv_header_warns_and_the_named_option_mends_it(tmp_path, text, options, recwarn):
+    (tmp_path / "a.csv").write_text(text)
+    assert rows(stream(tmp_path, **options)) == [{"id": 0, "text": "a"}]
+    assert not any("shardmark" in str(each.message) for each in recwarn)
+    with pytest.warns(UserWarning, match=f"header may be misread.*{next(iter(options))}="):
+        assert list(recipe(tmp_path, lanes=1)) == list(stream(tmp_path))
+
+
 def test_compressed_files_of_several_members_and_an_odd_suffix(tmp_path):
     halves = ["".join(f"{line}\n" for line in part).encode() for part in (LINES[:9], LINES[9:])]
     for name, compress in (("a/x.jsonl.gz", gzip.compress), ("b/x.jsonl.zstd", zstandard.compress)):

@@ -1,5 +1,6 @@
 """Any other stream, read by datasets itself. A resume replays the current shard."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -20,6 +21,7 @@ from shardmark.sources.source import Reading, Source
 from shardmark.state import Fingerprint
 
 _ROWS = 32  # pulled under one seed
+_MISREAD = re.compile(r"[;\t]|^\s|\s$|^Unnamed: [1-9]|^__index_level_")  # in the name of a CSV column
 
 
 class Shards(Protocol):
@@ -90,6 +92,8 @@ class Opaque(Source):
 
         with relayed(self.files[shard : shard + 1] if self._file_each else self.files, reading.patience) as redirect:
             while (block := reading.patience.call(name, pull)) is not None:
+                if not pulled and block.columnar and self.shards.label.startswith("csv"):
+                    _check_header(block.data.column_names, reading)
                 pulled, rows = pulled + 1, rows + len(block)
                 yield Chunk(len(block), block.nbytes, block)
 
@@ -105,3 +109,12 @@ class Opaque(Source):
             if not (block := join(parts)).tags:
                 return
             yield block
+
+
+def _check_header(names: list[str], reading: Reading) -> None:
+    """datasets takes any first line for a header, and we must give its rows. But we can say so."""
+    if any(map(_MISREAD.search, names)):
+        reading.patience.warn(
+            f"A CSV file has the columns {names!r:.200}, so its header may be misread. For another separator, a title "
+            "above the header or spaces around names, give load_dataset sep=, skiprows= or skipinitialspace=."
+        )
