@@ -16,6 +16,7 @@ from shardmark.origins import Tag
 Data = Any
 """A ``pyarrow.Table``, or a list of rows."""
 Decode = Callable[[Data], list[Any]]
+_WIDE_ROW_BYTES = 1024
 
 
 class Skip(NamedTuple):
@@ -125,6 +126,10 @@ def _take(table: pa.Table, indices: NDArray[np.intp]) -> pa.Table:
         return table.take(indices)
     batches = table.to_batches()
     starts = np.cumsum([0, *map(len, batches)])
+    if table.nbytes > _WIDE_ROW_BYTES * len(table):  # a slice for each costs less than a second copy
+        homes = np.searchsorted(starts, indices, side="right") - 1
+        rows = [batches[home].slice(at, 1) for home, at in zip(homes.tolist(), (indices - starts[homes]).tolist())]
+        return pa.Table.from_batches([pa.concat_batches(rows)])
     ascending = np.sort(indices)
     cuts = np.searchsorted(ascending, starts).tolist()
     parts = [b.take(ascending[lo:hi] - start) for b, start, lo, hi in zip(batches, starts, cuts, cuts[1:]) if lo < hi]

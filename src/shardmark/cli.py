@@ -16,8 +16,8 @@ from rich.progress import track
 
 from shardmark.dataset import StatefulIterableDataset
 from shardmark.errors import printable
-from shardmark.loader.explain import render
-from shardmark.loader.loader import StatefulDataLoader, totals
+from shardmark.loader.explain import render, totals
+from shardmark.loader.loader import StatefulDataLoader
 from shardmark.state import MAX_STATE_BYTES, parse
 from shardmark.testing import assert_resumes
 

@@ -53,7 +53,8 @@ class Host:
     def _work(self) -> None:
         while (item := self._tasks.get()) and not self.closed.is_set():
             try:
-                item[1].set_result(item[0]())
+                if item[1].set_running_or_notify_cancel():
+                    item[1].set_result(item[0]())
             except BaseException as error:
                 item[1].set_exception(error)
             del item
@@ -77,7 +78,8 @@ class Ahead(Generic[T]):
 
     def __next__(self) -> T:
         future, self._next = self._next, None
-        item = future.result() if future else next(self._items, None)
+        # If no thread has come to it yet, make it here: it may stand behind what other lanes need only later.
+        item = future.result() if future and not future.cancel() else next(self._items, None)
         if item is None:
             raise StopIteration
         return item

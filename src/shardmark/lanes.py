@@ -21,6 +21,7 @@ from shardmark.state import Cursor, Era, State, Totals
 UNNAMED = "data"
 """What origins and totals call the source of a recipe that has only one."""
 _FORWARD_ROWS = 256
+_ANCHORS = 1 << 14  # places in files whose origins are remembered
 
 
 class Run(NamedTuple):
@@ -56,6 +57,7 @@ class Recipe:
         self.sources = [(name, node) for name, node in root.nodes() if isinstance(node, Source)]
         self.policies = {name: source.policy for name, source in self.sources}
         self.mix = mixture(root)
+        self._anchors: dict[int, origins.Origin] = {}
 
     def fresh(self, lanes: int, run: int) -> State:
         fingerprint = self.root.fingerprint()
@@ -90,16 +92,21 @@ class Recipe:
                     state.facts[name] = bounds
 
     def locate(self, code: int) -> origins.Origin:
-        address = origins.decode(code)
-        name, source = self.sources[address.source]
-        return origins.Origin(name or UNNAMED, source.name(address.file), source.row(address))
+        anchor, row = divmod(code, origins.FIELD)
+        if (first := self._anchors.get(anchor)) is None:
+            address = origins.decode(code - row)
+            name, source = self.sources[address.source]
+            first = origins.Origin(name or UNNAMED, source.name(address.file), source.row(address))
+            self._anchors = self._anchors if len(self._anchors) < _ANCHORS else {}
+            self._anchors[anchor] = first
+        return origins.Origin(first.source, first.file, first.row + row)
 
     def __call__(self, job: Job) -> Iterator[Run]:
         """The runs of the job's lanes, in the order in which they will be needed."""
         with closing(Host(list(job.starts), self.locate)) as host:
             eras = [consumed(range(job.state.lanes), job.state.run, {}, era.position) for era in job.state.eras[1:]]
-            readers = {lane: _Reader(self, job, host, lane, eras) for lane in job.starts}
             due = sorted((start, lane) for lane, start in job.starts.items())
+            readers = {lane: _Reader(self, job, host, lane, eras) for _, lane in due}
             while due:
                 start, lane = heapq.heappop(due)
                 run = readers[lane].run(start)

@@ -1,4 +1,4 @@
-"""The plan of a loader, for people to read."""
+"""The plan of a loader and its counts, for people to read."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -55,6 +55,16 @@ def stream(recipe: Recipe, state: State, world_size: int, lanes: list[int], work
         "expected memory per rank (MB)": round(memory / 1e6, 1),
         "samples to fast-forward at a resume": forward + state.position - state.known,
     }
+
+
+def totals(state: State) -> dict[str, float]:
+    counts: dict[str, float] = {"epoch": state.epoch, "step": state.step, "samples": state.position}
+    by_source = state.totals()
+    for key in ("rows", "tokens", "skipped_rows", "skipped_files"):
+        counts[key] = sum(getattr(each, key) for each in by_source.values())
+    for name, each in sorted(by_source.items()):
+        counts |= {f"{key}/{name or UNNAMED}": getattr(each, key) for key in ("rows", "tokens", "passes")}
+    return counts
 
 
 def render(plan: Mapping[str, Any], indent: str = "") -> str:

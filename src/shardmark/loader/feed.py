@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate, default_convert
 
+from shardmark.lanes import UNNAMED
 from shardmark.loader.meeting import Meeting
 from shardmark.loader.ranks import Seat
-from shardmark.origins import Origin, Tag
+from shardmark.origins import Origin, Tag, Trace
 from shardmark.randomness import derive, seeded
 from shardmark.runs import Hosts, Reports
 from shardmark.state import Cursor, State
@@ -107,7 +108,11 @@ class Feed(ABC):
         ]
 
     def locate(self, code: int) -> Origin:
-        raise TypeError(f"A {type(self.dataset).__name__} does not tell where its samples come from.")
+        return Origin(UNNAMED, type(self.dataset).__name__, code)
+
+    def provenance(self, tags: list[Tag]) -> list[list[Origin]]:
+        locate = self.locate
+        return [list(map(locate, tag.codes)) if isinstance(tag, Trace) else [locate(tag)] for tag in tags]
 
 
 def align(owner: Any, epoch: int, seed: int) -> None:

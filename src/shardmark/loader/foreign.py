@@ -20,6 +20,7 @@ from shardmark.loader.ranks import Seat
 from shardmark.loader.wire import dumps
 from shardmark.loader.worker import Info
 from shardmark.order import Topology, consumed
+from shardmark.origins import Origin, Tag
 from shardmark.randomness import derive, seeded
 from shardmark.runs import Runs
 from shardmark.state import Cursor, State
@@ -114,6 +115,9 @@ class Foreign(Feed):
     def length(self) -> int:
         steps, rest = divmod(len(self.dataset), self.batch_size * (1 if self.sharded else self.seat.world_size))
         return steps + bool(rest and not self.drop_last)
+
+    def provenance(self, tags: list[Tag]) -> list[list[Origin]]:
+        raise TypeError(f"A {type(self.dataset).__name__} does not tell where its samples come from.")
 
     def explain(self, state: State) -> dict[str, Any]:
         own = hasattr(self.dataset, "load_state_dict")

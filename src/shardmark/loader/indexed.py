@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
-from shardmark.lanes import UNNAMED
 from shardmark.loader.feed import Collator, Feed, Pass, Step, align
 from shardmark.loader.ranks import Seat
 from shardmark.order import Piece, deal_in_order
-from shardmark.origins import Origin, Trail
+from shardmark.origins import Trail
 from shardmark.randomness import derive, permutation, reseed, seeded
 from shardmark.state import State
 
@@ -94,9 +93,6 @@ class Indexed(Feed):
     def length(self) -> int:
         steps, rest = divmod(len(self.sampler), self.world_size * self.batch_size)
         return steps + bool(rest and not self.drop_last)
-
-    def locate(self, code: int) -> Origin:
-        return Origin(UNNAMED, type(self.dataset).__name__, code)
 
     def explain(self, state: State) -> dict[str, Any]:
         resume = "draws the sampler's indices again, and loads no item twice"

@@ -14,7 +14,6 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from shardmark.dataset import StatefulIterableDataset, as_recipe, one, seat
 from shardmark.errors import summary
-from shardmark.lanes import UNNAMED
 from shardmark.loader import explain
 from shardmark.loader.accelerated import Accelerated, data_seat
 from shardmark.loader.feed import Feed, Pass, Step
@@ -25,7 +24,7 @@ from shardmark.loader.streams import Streams
 from shardmark.loader.worker import Setup
 from shardmark.loader.workers import Workers
 from shardmark.node import positive
-from shardmark.origins import Origin, Trace
+from shardmark.origins import Origin
 from shardmark.progress import Progress
 from shardmark.runs import Hosts, Inline, Reports
 from shardmark.state import State, dump
@@ -69,17 +68,15 @@ class StatefulDataLoader(Accelerated, DataLoader[Any]):
             dataset = as_recipe(dataset).shuffle(self._seed) if shuffle else as_recipe(dataset)
         super().__init__(dataset, batch_size, None if ours else shuffle, *args, **kwargs)
         implied = dataset._seat if ours else told_seat(self)
-        self._told, self._group, self._sharded = (
-            one("rank and world size", seat(rank, world_size), implied),
-            group,
-            sharded,
-        )
+        self._told = one("rank and world size", seat(rank, world_size), implied)
+        self._group, self._sharded = group, sharded
         self._progress, self._reports = Progress(ours and dataset._node.endless), Reports()
         self._team: Team | None = None
         self._workers: Workers | None = None
         self._running: list[Generator[Step, None, None]] = []  # the steps of the loop that is under way
         self._loops, self._next_epoch = 0, list[int]()
         self._last: Step | None = None
+        self._last_feed: Feed
         self._waited = 0.0
         weakref.finalize(self, _close, self._running)  # at exit, too
 
@@ -134,17 +131,14 @@ class StatefulDataLoader(Accelerated, DataLoader[Any]):
             step = next(steps, None)
         if step is None:
             raise IndexError(f"Epoch {state.epoch} has no batch {state.step}.")
-        self._last = step._replace(batch=None)
+        self._last, self._last_feed = step._replace(batch=None), feed
         return self._placed(step.batch)
 
     def provenance(self) -> list[list[Origin]]:
         """For each sample of the last batch, the rows that went into it."""
         if self._last is None:
             raise RuntimeError("There is no last batch yet: iterate, or call peek().")
-        feed = self._feed()
-        if isinstance(feed, Foreign):
-            feed.locate(0)
-        return [list(map(feed.locate, tag.codes if isinstance(tag, Trace) else [tag])) for tag in self._last.tags]
+        return self._last_feed.provenance(self._last.tags)
 
     def explain(self) -> str:
         """The plan: how each source is read, the lanes, the memory, and what a resume will cost."""
@@ -156,7 +150,7 @@ class StatefulDataLoader(Accelerated, DataLoader[Any]):
         if self._team:
             self._team.collect(state)
         own = {name: self._reports.counts[name] for name in ("retries", "worker_restarts")}
-        return totals(state) | own | {"padding": self.padding, "wait_seconds": self._waited}
+        return explain.totals(state) | own | {"padding": self.padding, "wait_seconds": self._waited}
 
     def __len__(self) -> int:
         return self._feed().length()
@@ -176,7 +170,9 @@ class StatefulDataLoader(Accelerated, DataLoader[Any]):
                     began = time.perf_counter()
                     if moves != progress.moves:  # the start, or a seek or load inside the loop
                         _close(self._running)
-                        moves, (turn, every) = progress.moves, self._start()
+                        feed = self._feed()
+                        moves, turn = progress.moves, self._start(feed)
+                        every = max(1, turn.state.lanes * turn.state.run // feed.step_size(turn.state))  # steps a turn
                         steps = _with_last(self._running[0], self._accelerator is not None)
                     step, self.end_of_dataloader = next(steps)
                     if step is None:
@@ -185,7 +181,8 @@ class StatefulDataLoader(Accelerated, DataLoader[Any]):
                     progress.deliver(step.size, step.cursors)
                     if self._team and turn.shared and turn.state.step % every == 0:
                         self._team.publish(turn.state, turn.shared)
-                    self._last, self.remainder = step._replace(batch=None), step.real if step.padding else 0
+                    self._last, self._last_feed = step._replace(batch=None), feed
+                    self.remainder = step.real if step.padding else 0
                     batch = self._placed(pin_memory(step.batch) if pins else step.batch)  # type: ignore[no-untyped-call]
                     self._waited += time.perf_counter() - began
                     yield batch
@@ -198,10 +195,8 @@ class StatefulDataLoader(Accelerated, DataLoader[Any]):
             if loop == self._loops:
                 self._stop()
 
-    def _start(self) -> tuple[Pass, int]:
-        """Begin a pass. Also returns the steps in a turn, after which cursors are left for the other ranks."""
-        feed, meeting = self._feed(), None
-        state = self._progress.fix(feed.fresh)
+    def _start(self, feed: Feed) -> Pass:
+        state, meeting = self._progress.fix(feed.fresh), None
         feed.prepare(state)
         if feed.seat.group is None:
             self._team = None
@@ -211,11 +206,10 @@ class StatefulDataLoader(Accelerated, DataLoader[Any]):
             meeting = self._team.meet(plan, self.timeout or RANK_TIMEOUT)
         if self.num_workers and not (self._workers and self.persistent_workers):
             self._workers = self._pool(feed, state, self.persistent_workers)
-        turn = Pass(
-            state, self._workers if self._workers and self.num_workers else Inline(feed.work), self._reports, meeting
-        )
+        hosts = self._workers if self._workers and self.num_workers else Inline(feed.work)
+        turn = Pass(state, hosts, self._reports, meeting)
         self._running.append(_steps(feed, turn, self._team))
-        return turn, max(1, state.lanes * state.run // feed.step_size(state))
+        return turn
 
     def _stop(self) -> None:
         _close(self._running)
@@ -256,16 +250,6 @@ class StatefulDataLoader(Accelerated, DataLoader[Any]):
         """Take back the batches that a framework fetched ahead and never used."""
         self._stop()
         self._progress.move(state.copy())
-
-
-def totals(state: State) -> dict[str, float]:
-    counts: dict[str, float] = {"epoch": state.epoch, "step": state.step, "samples": state.position}
-    by_source = state.totals()
-    for key in ("rows", "tokens", "skipped_rows", "skipped_files"):
-        counts[key] = sum(getattr(each, key) for each in by_source.values())
-    for name, each in sorted(by_source.items()):
-        counts |= {f"{key}/{name or UNNAMED}": getattr(each, key) for key in ("rows", "tokens", "passes")}
-    return counts
 
 
 def _steps(feed: Feed, turn: Pass, team: Team | None = None) -> Generator[Step, None, None]:

@@ -119,11 +119,11 @@ class _Applier:
         return join(outputs)
 
     def _merge(self, given: dict[str, Any], result: Any, tag: Tag) -> dict[str, Any]:
-        if result is not None and not isinstance(result, Mapping):
+        if result is not None and not isinstance(result, (dict, Mapping)):
             raise self.lane.error(f"map's function returned a {type(result).__name__}, not a dict", tag)
-        merged = {name: value for name, value in given.items() if name not in self.call.remove_columns}
-        merged.update(result or {})
-        return merged
+        if self.call.remove_columns:
+            given = {name: value for name, value in given.items() if name not in self.call.remove_columns}
+        return {**given, **result} if result else given
 
     def _results(self, inputs: list[Any], indices: Sequence[Any], tags: list[Tag]) -> list[Any]:
         call = self.call
