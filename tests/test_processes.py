@@ -85,7 +85,7 @@ def test_stopping_leaves_nothing_behind(tmp_path, how, count):
 
 
 PROGRAM = """
-import os, sys, time, datasets, shardmark
+import gc, os, sys, time, datasets, shardmark
 datasets.config.USE_PARQUET_EXPORT = False
 stream = datasets.load_dataset(sys.argv[1], split="train", streaming=True).shuffle(seed=0)
 """
@@ -94,6 +94,7 @@ stream = datasets.load_dataset(sys.argv[1], split="train", streaming=True).shuff
 def test_reading_one_row_and_exiting_twenty_times(hub, repo):
     write(hub.root / repo, [3000] * 4, group=200)
     program = f"""{PROGRAM}
+gc.freeze()
 for attempt in range(20):
     if not os.fork():  # each is a whole program from here on, with a normal exit
         loader = shardmark.StatefulDataLoader(stream, num_workers=attempt % 2 * 2)

@@ -21,7 +21,7 @@ from shardmark.state import Cursor, Era, State, Totals
 UNNAMED = "data"
 """What origins and totals call the source of a recipe that has only one."""
 _FORWARD_ROWS = 256
-_ANCHORS = 1 << 14  # places in files whose origins are remembered
+_ANCHORS = 1 << 14  # that are remembered
 
 
 class Run(NamedTuple):
@@ -57,7 +57,7 @@ class Recipe:
         self.sources = [(name, node) for name, node in root.nodes() if isinstance(node, Source)]
         self.policies = {name: source.policy for name, source in self.sources}
         self.mix = mixture(root)
-        self._anchors: dict[int, origins.Origin] = {}
+        self._anchors: dict[int, tuple[str, str, int]] = {}
 
     def fresh(self, lanes: int, run: int) -> State:
         fingerprint = self.root.fingerprint()
@@ -92,14 +92,18 @@ class Recipe:
                     state.facts[name] = bounds
 
     def locate(self, code: int) -> origins.Origin:
-        anchor, row = divmod(code, origins.FIELD)
-        if (first := self._anchors.get(anchor)) is None:
-            address = origins.decode(code - row)
-            name, source = self.sources[address.source]
-            first = origins.Origin(name or UNNAMED, source.name(address.file), source.row(address))
-            self._anchors = self._anchors if len(self._anchors) < _ANCHORS else {}
-            self._anchors[anchor] = first
-        return origins.Origin(first.source, first.file, first.row + row)
+        name, file, shift = self._anchors.get(code >> origins.BITS) or self._anchor(code)
+        return tuple.__new__(origins.Origin, (name, file, code - shift))  # faster than its constructor
+
+    def _anchor(self, code: int) -> tuple[str, str, int]:
+        """What the rows that count from one anchor share: their source, their file, and their code less their row."""
+        address = origins.decode(code)
+        name, source = self.sources[address.source]
+        if len(self._anchors) > _ANCHORS:
+            self._anchors.clear()
+        found = name or UNNAMED, source.name(address.file), code - source.row(address)
+        self._anchors[code >> origins.BITS] = found
+        return found
 
     def __call__(self, job: Job) -> Iterator[Run]:
         """The runs of the job's lanes, in the order in which they will be needed."""

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-_BITS = 48
-FIELD = 1 << _BITS
-CODE_BYTES = 5 * _BITS // 8
+BITS = 48
+FIELD = 1 << BITS
+CODE_BYTES = 5 * BITS // 8
 
 
 class Origin(NamedTuple):
@@ -37,19 +37,19 @@ class Trace(NamedTuple):
 
 Tag = int | Trace
 NOWHERE = Trace((), ())
-PASS_SHIFT = 3 * _BITS
+PASS_SHIFT = 3 * BITS
 """Codes that are equal above this bit come from one pass of one source."""
 
 
 def encode(address: Address) -> int:
     code = 0
     for field in address:
-        code = code << _BITS | field
+        code = code << BITS | field
     return code
 
 
 def decode(code: int) -> Address:
-    return Address(*((code >> shift * _BITS) % FIELD for shift in (4, 3, 2, 1, 0)))
+    return Address(*((code >> shift * BITS) % FIELD for shift in (4, 3, 2, 1, 0)))
 
 
 def trace(tag: Tag) -> Trace:
