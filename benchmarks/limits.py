@@ -6,6 +6,7 @@ python benchmarks/limits.py [--only memory group latency fetched compressed]
 import argparse
 import statistics
 import time
+import warnings
 from itertools import islice
 
 from loopback import ROOT, Loopback, in_child
@@ -130,6 +131,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="*", default=parts, choices=parts)
     chosen = parser.parse_args().only
+    warnings.simplefilter("ignore")
     in_child(corpus.build_all, DATA)
     for part in chosen:
         parts[part]()
