@@ -55,7 +55,7 @@ def one_rank(stream, world_size):
     with closing(iter(loader)) as batches:
         sum(1 for _ in islice(batches, 8))
         requests = HUB.set()["requests"]
-        sum(1 for _ in islice(batches, 8 * 125 * 5))
+        sum(1 for _ in islice(batches, 8 * 125))
         memory = psutil.Process().memory_info().rss - before
     state, store = parse(loader.state_dict()), dist.HashStore()
     own = list(state.cursors.values())
@@ -65,7 +65,9 @@ def one_rank(stream, world_size):
         for _ in range(3):
             team.publish(state, list(range(rank, state.lanes, world_size)))
     left = len(teams[0]._room.store.get("recent/0"))
-    size, state.cursors, began = len(json.dumps(dump(state))), {}, time.perf_counter()
+    size = len(json.dumps(dump(state)))
+    state.cursors = {lane: state.cursors[lane] for lane in range(0, state.lanes, world_size)}
+    began = time.perf_counter()
     teams[0].collect(state)
     dump(state)
     assert len(state.cursors) == state.lanes

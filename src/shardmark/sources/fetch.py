@@ -52,7 +52,7 @@ class Reader(io.RawIOBase):
     @classmethod
     def buffered(cls, file: File, patience: Patience) -> io.BufferedReader:
         """For reading front to back. Its reads are never short, so a decompressor behaves alike on any network."""
-        return io.BufferedReader(cls(file, patience, REQUEST_BYTES if file.protocol else _LOCAL_BYTES), 1 << 18)
+        return io.BufferedReader(cls(file, patience, REQUEST_BYTES if file.protocol else _LOCAL_BYTES), 1 << 16)
 
     def hold(self, ranges: list[tuple[int, int]]) -> None:
         """Fetch these ranges, a request each, for the reads to come."""

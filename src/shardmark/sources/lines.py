@@ -40,10 +40,15 @@ class TooLong(Exception):
 
 
 class Lines:
-    """The lines in some bytes. They are found once, by the first lane that needs them."""
+    """The lines in some bytes. They are joined and found once, by the first lane that needs them."""
 
-    def __init__(self, data: bytes) -> None:
-        self.data = data
+    def __init__(self, *parts: bytes) -> None:
+        self._parts = parts
+
+    @property
+    def data(self) -> bytes:
+        self._parts = (b"".join(self._parts),)  # a join of one part copies nothing
+        return self._parts[0]
 
     @cached_property
     def starts(self) -> list[int]:
@@ -104,12 +109,13 @@ def chunks(file: File, patience: Patience) -> Iterator[Chunk]:
                 ends += count(part)  # while it is in the processor's cache
                 continue
             whole = part.rfind(b"\n") + 1
-            data, rest = b"".join([*parts, part[:whole]]), part[whole:]
+            parts, rest = [*parts, part[:whole]], part[whole:]
             if failure:
-                data = data[: data.rfind(b"\n") + 1]
-            if data:
-                lines = ends + count(part) + (not data.endswith(b"\n"))
-                yield Chunk(lines, len(data), Lines(data))
+                data = b"".join(parts)
+                parts = [data[: data.rfind(b"\n") + 1]]
+            if parts := list(filter(None, parts)):
+                lines = ends + count(part) + (not parts[-1].endswith(b"\n"))
+                yield Chunk(lines, sum(map(len, parts)), Lines(*parts))
                 rows += lines
             if failure:
                 raise DataError(failure, file.name, rows)

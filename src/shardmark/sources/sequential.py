@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmark.randomness import GOLDEN
-from shardmark.sources.source import Reading
+from shardmark.sources.deal import Span
+from shardmark.sources.source import Needs, Reading
 
 TEE_BYTES = 512 << 20
 """What is kept of one stream for lanes that are behind. One that falls further back reads it again by itself."""
@@ -26,15 +27,15 @@ class _Gone(Exception):
 
 
 class _Tee:
-    def __init__(self, chunks: Iterator[Chunk], readers: int) -> None:
+    def __init__(self, chunks: Iterator[Chunk], readers: int = 1, needs: Needs | None = None) -> None:
         self._chunks, self._readers = chunks, readers
         self._kept: deque[tuple[int, Chunk]] = deque()
         self._end = self._bytes = 0
-        self._needs: dict[object, int] = {}
+        self._needs = Needs() if needs is None else needs
         self._error: Exception | None = None
         self._lock = threading.Lock()
 
-    def at(self, reader: object, row: int) -> tuple[int, Chunk] | None:
+    def at(self, reader: Span, row: int) -> tuple[int, Chunk] | None:
         """The chunk that holds a row, with its first row; None at the end."""
         self._needs[reader] = row
         with self._lock:
@@ -71,16 +72,17 @@ def strides(
     split = span.splits(1) and span.high - span.low < 1
     if not split and not span.cut(1):
         return
-    tee = _Tee(chunks(), 1)
+    tee = _Tee(chunks())
     if split and reading.deal:
         readers = reading.deal.readers(span.file, [lane.share(index) for index in lane.host.lanes])
-        tee = lane.host.share((lane.source, lane.key, span.file), lambda: _Tee(chunks(), readers))
+        needs = Needs.of(lane, span.file)
+        tee = lane.host.share((lane.source, lane.key, span.file), lambda: _Tee(chunks(), readers, needs))
     row, share = row or part.start, span.cut(2**64)
     while part.stop is None or row < part.stop:
         try:
             found = tee.at(span, row)
         except _Gone:
-            tee = _Tee(chunks(), 1)
+            tee = _Tee(chunks())
             continue
         if found is None:
             return

@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from typing_extensions import Self
 
 from shardmark import origins
-from shardmark.blocks import Block, join
+from shardmark.blocks import join
 from shardmark.host import Ahead
 from shardmark.node import Blocks, Lane, Node, Policy, Tap
 from shardmark.randomness import derive
@@ -51,6 +51,14 @@ class Reading:
 
     def code(self, anchor: int = 0) -> int:
         return origins.encode(origins.Address(self.lane.source, self.lane.passes, self.span.file, anchor, 0))
+
+
+class Needs(dict[Span, int]):
+    """For a stream that the lanes of a process share, the next row of each of its spans."""
+
+    @classmethod
+    def of(cls, lane: Lane, file: int) -> "Needs":
+        return lane.host.share((cls, lane.source, lane.key, file), cls)
 
 
 class Source(Node):
@@ -169,12 +177,17 @@ class Source(Node):
             yield block, [tap.mark() for tap in taps]
 
     def _ahead(self, deal: Deal, place: int, lane: Lane, cursor: Any) -> Blocks:
-        pieces = self._place(deal, place, lane, cursor)
+        first, inner = cursor or (0, None)
+        needs = None
+        if isinstance(inner, int) and inner > 0 and (span := next(deal.spans(place, first), None)):
+            needs = Needs.of(lane, span.file)  # told now, so that no stream keeps the rows in front for this place
+            needs[span] = inner
+        pieces = self._place(deal, place, lane, first, inner, needs)
         remote = bool(self.locations and self.locations[0].protocol)
         return Ahead(pieces, lane.host, 32 if remote else 2) if self.pure else pieces
 
-    def _place(self, deal: Deal, place: int, lane: Lane, cursor: Any) -> Iterator[tuple[Block, Any]]:
-        first, inner = cursor or (0, None)
+    def _place(self, deal: Deal, place: int, lane: Lane, first: int, inner: Any, needs: Needs | None) -> Blocks:
+        """``needs`` is only held: the host shares it for as long as someone does."""
         patience = Patience(self.policy.retry_seconds, lane.host)
         for number, span in enumerate(deal.spans(place, first), first):
             if span.low < span.high:
