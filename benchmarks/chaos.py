@@ -23,6 +23,7 @@ from loopback import Loopback
 SCRATCH = tempfile.TemporaryDirectory()
 FOLDER = Path(SCRATCH.name)
 HUB = Loopback(FOLDER)
+os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # or each rank that outlives the store prints a stack
 
 import psutil  # noqa: E402
 import pyarrow as pa  # noqa: E402

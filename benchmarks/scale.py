@@ -48,8 +48,7 @@ def plan(world_size):
     return seconds, min(loads) / np.mean(loads), max(loads) / np.mean(loads)
 
 
-def one_rank(stream, world_size):
-    data = StatefulIterableDataset(stream).shuffle().repeat(None)
+def one_rank(data, world_size):
     loader, before = StatefulDataLoader(data, 8, rank=0, world_size=world_size), psutil.Process().memory_info().rss
     HUB.set()
     with closing(iter(loader)) as batches:
@@ -84,10 +83,14 @@ def main():
     began, stream = time.perf_counter(), peers.stream("org/many")
     listed = HUB.set()["requests"]
     print(f"load_dataset took {time.perf_counter() - began:.0f} s and made these requests: {dict(listed)}")
-    rows = {}
+    data, rows = StatefulIterableDataset(stream).shuffle().repeat(None), {}
+    began = time.perf_counter()
+    data.state_dict()  # looks the files up, here, since a fork would lose the listings that load_dataset left
+    looked = HUB.set()["requests"]
+    print(f"Looking the files up took {time.perf_counter() - began:.1f} s and {looked.total()} requests.")
     for world_size in (8, 64, 1024):
         seconds, least, most = plan(world_size)
-        requests, memory, size, left, saving = in_child(one_rank, stream, world_size)
+        requests, memory, size, left, saving = in_child(one_rank, data, world_size)
         column = {
             "Planning, a rank": f"{seconds:.2f} s",
             "Smallest and largest lane, over the mean": f"{least:.3f}, {most:.3f}",
@@ -97,7 +100,7 @@ def main():
             "One `state_dict()` reads": f"{left * world_size / 1e3:,.0f} KB, {saving * 1e3:.1f} ms",
             "File requests up to the 8th batch, a rank": f"{requests['file']}",
             "The same, the whole job": f"{requests['file'] * world_size:,}",
-            "API requests beyond `load_dataset`'s, a rank": f"{requests.total() - requests['file']}",
+            "API requests beyond `load_dataset`'s, a rank": f"{(looked + requests).total() - requests['file']}",
         }
         for title, cell in column.items():
             rows.setdefault(title, []).append(cell)

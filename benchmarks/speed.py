@@ -166,7 +166,7 @@ def report(samples):
     compare("The same at ten times the data", "late tenfold", "fresh tenfold")
     compare("Peak memory above the start (MB), 80,000 rows buffered", "memory shardmark", "memory torchdata")
     compare("Classes in a batch of 32, of 16 sorted ones", "classes shardmark", "classes torchdata")
-    for method in {"state_dict", "provenance"} & samples.keys():
+    for method in filter(samples.get, ("state_dict", "provenance")):
         print(f"| `{method}()` after every step (% of the time) | {shown(method)} | | |")
 
     names = {"shardmark": "shardmark", "torchdata": "datasets + torchdata"} | OTHERS
