@@ -122,6 +122,21 @@ def test_the_data_is_read_and_mapped_once(hub, repo, files, world_size):
     assert hub.bytes["file"] <= 1.1 * sum(path.stat().st_size for path in (hub.root / repo).iterdir())
 
 
+@pytest.mark.parametrize("kind", ["parquet", "jsonl.gz"])
+def test_a_recipe_sent_to_the_other_ranks_spares_them_the_api(hub, repo, kind):
+    write(hub.root / repo, [30] * 4, kind)
+    listed = StatefulIterableDataset(load_dataset(repo, split="train", streaming=True))
+    listed.state_dict()
+    hub.forget()
+
+    def run(rank):
+        dist.broadcast_object_list(shared := [None if rank else listed])
+        return train(StatefulDataLoader(shared[0].shuffle(), 4))
+
+    assert sorted(i for step in steps_of(on_ranks(2, run)) for i in step) == list(range(120))
+    assert set(hub.requests) == {"file"}
+
+
 def test_state_dict_on_one_rank_needs_no_other(tmp_path):
     data = recipe(write(tmp_path, [500])).shuffle().repeat(None)
 
