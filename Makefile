@@ -1,12 +1,13 @@
 PYTHON ?= python3
 # The release of torch that the tests and figures are for. It is installed first, so that nothing else picks one.
+# uv installs the rest: pip takes minutes to find releases that go together.
 TORCH ?= torch==2.13.0
 OLDEST = datasets==4.0.0 huggingface_hub==1.1.0 pyarrow==21.0.0 numpy==1.26.4 pandas==2.2.3 msgspec==0.19.0 \
 	tenacity==9.0.0 cloudpickle==3.0.0 isal==1.7.0 zstandard==0.22.0 backports.zstd==1.0.0
-CORE = tests/test_golden.py tests/test_epochs.py tests/test_translation.py tests/test_files.py \
+CORE = tests/test_golden.py tests/test_epochs.py tests/test_translation.py \
 	tests/test_resume.py::test_each_format_gives_the_files_rows_and_resumes \
-	tests/test_network.py::test_random_faults_and_a_resume_change_nothing \
-	tests/test_network.py::test_a_token_opens_private_data_and_goes_nowhere_else
+	tests/test_files.py::test_a_bad_line_is_named_or_skipped \
+	tests/test_network.py::test_random_faults_and_a_resume_change_nothing
 
 # Compiling every installed module takes minutes. Python compiles and keeps those that it imports.
 INSTALL = install -q --no-compile
@@ -40,8 +41,8 @@ bench: .venv-bench/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip $(INSTALL) $(TORCH)
-	.venv/bin/pip $(INSTALL) -e '.[dev]'
+	.venv/bin/pip $(INSTALL) $(TORCH) uv
+	.venv/bin/uv pip install -q --system-certs --python .venv -e '.[dev]'
 	touch $@
 
 .venv/oldest/ready: .venv/ready Makefile

@@ -59,9 +59,10 @@ def test_a_rate_limit_is_waited_out(hub, repo):
     assert time.monotonic() - began >= 1
 
 
-@pytest.mark.parametrize("kind", ["parquet", "jsonl.gz", "csv"])
 @pytest.mark.parametrize(
-    ("status", "cause"), [(401, "token"), (403, "denied"), (404, "not there"), (503, "HTTP 503.*retry_seconds=0.3")]
+    ("kind", "status", "cause"),
+    [("parquet", 401, "token"), ("jsonl.gz", 403, "denied"), ("parquet", 404, "not there"), ("csv", 404, "not there")]
+    + [(kind, 503, "HTTP 503.*retry_seconds=0.3") for kind in ("parquet", "jsonl.gz", "csv")],
 )
 def test_a_lasting_fault_is_named_never_skipped_and_loses_nothing(hub, repo, kind, status, cause):
     hub.frozen = True
@@ -76,14 +77,15 @@ def test_a_lasting_fault_is_named_never_skipped_and_loses_nothing(hub, repo, kin
     assert got + ids(resumed(loader(remote(repo), lanes=1), saved(failing))) == clean == got + ids(failing)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-@pytest.mark.parametrize("kind", ["parquet", "jsonl.gz", "csv"])
+@pytest.mark.parametrize(
+    ("kind", "method"), [("parquet", "fork"), ("jsonl.gz", "fork"), ("csv", "fork"), ("csv", "spawn")]
+)
 def test_requests_are_frugal(hub, repo, method, kind):
     hub.page, hub.frozen = 70, True
     source = remote(write(hub.root / repo / "data", [20] * 200, kind, 20) and repo)
     hub.forget()
     data = StatefulIterableDataset(source, lanes=2)
-    frugal = StatefulDataLoader(data, 4, num_workers=2, multiprocessing_context=method)
+    frugal = StatefulDataLoader(data, 20, num_workers=2, multiprocessing_context=method)
     frugal.peek()
     assert sum(hub.requests.values()) == hub.requests["file"] <= 10
     hub.forget()

@@ -30,6 +30,8 @@ for extra in ("accelerate", "transformers", "lightning"):
         importlib.import_module(f"shardmark.integrations.{extra}")
     except ImportError as error:
         print(error)
+from shardmark.cli import app
+app(["--help"])
 """
 
 
@@ -82,4 +84,4 @@ def test_an_install_without_extras_streams_and_resumes(built, tmp_path, source):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, package)
     told = run(python, "-c", USE, write(tmp_path / "data", [60, 30], "jsonl.zst"), cwd=tmp_path)
     assert [f"shardmark[{extra}]" in told for extra in ("accelerate", "transformers", "lightning")] == [True] * 3
-    assert "inspect" in run(python, "-c", "from shardmark.cli import app; app(['--help'])", cwd=tmp_path)
+    assert "inspect" in told

@@ -92,7 +92,7 @@ stream = datasets.load_dataset(sys.argv[1], split="train", streaming=True).shuff
 
 
 def test_reading_one_row_and_exiting_twenty_times(hub, repo):
-    write(hub.root / repo, [3000] * 4, group=200)
+    write(hub.root / repo, [3000] * 4, group=1000)
     program = f"""{PROGRAM}
 gc.freeze()
 for attempt in range(20):

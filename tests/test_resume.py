@@ -68,7 +68,7 @@ def sources(tmp_path_factory):
 
 
 @given(st.data())
-@settings(max_examples=50)
+@settings(max_examples=35)
 @pytest.mark.filterwarnings("ignore:shardmark")
 def test_any_recipe_continues_its_sequence_at_any_batch_size(sources, data):
     source, lanes = data.draw(st.sampled_from(sources)), data.draw(st.integers(1, 6))

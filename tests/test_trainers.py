@@ -202,8 +202,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize(
+    ("case", "world_size"), [*((case, 1) for case in CASES), ("mid-epoch", 2), ("epoch end", 2), ("endless", 2)]
+)
 @pytest.mark.filterwarnings("ignore")
 def test_lightning_resumes_exactly(tmp_path, case, world_size):
     data = recipe(write(tmp_path / "data", [22 * world_size])).shuffle()

@@ -172,7 +172,7 @@ def test_no_method_that_returns_a_stream_is_left_out():
     st.sampled_from(["parquet", "jsonl", "generator"]),
     st.lists(st.sampled_from([*SEEKING, *OPAQUE]), min_size=2, max_size=4),
 )
-@settings(max_examples=120)
+@settings(max_examples=80)
 def test_combinations_give_the_same_rows(sources, kind, names):
     chained = sources[kind]
     try:

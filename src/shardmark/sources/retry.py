@@ -35,7 +35,7 @@ class Patience:
 
     def __init__(self, seconds: float, host: Host | None = None) -> None:
         self.seconds, self.host = seconds, host
-        self.stall = min(30.0, max(seconds / 4, 0.25))  # silence after which a request is given up
+        self.stall = min(30.0, max(seconds / 4, 2.0))  # silence after which a request is given up
 
     def call(self, file: str, attempt: Callable[[], T]) -> T:
         closed = self.host.closed if self.host else threading.Event()
