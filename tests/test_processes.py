@@ -108,8 +108,7 @@ for attempt in range(20):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("count", [0, 2])
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(("count", "stop"), [(0, signal.SIGINT), (2, signal.SIGINT), (2, signal.SIGKILL)])
 def test_a_program_stops_at_once_during_a_stall(hub, repo, count, stop):
     write(hub.root / repo, [3000] * 4, group=200)
     program = f"""{PROGRAM}

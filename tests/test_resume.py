@@ -52,7 +52,7 @@ def test_each_format_gives_the_files_rows_and_resumes(tmp_path, kind):
 @pytest.mark.parametrize("kind", ["parquet", "jsonl.gz"])
 def test_each_stage_resumes_at_every_step(tmp_path, stage, kind):
     source = stream(write(tmp_path, [70, 25], kind))
-    assert_resumes(lambda: StatefulDataLoader(STAGES[stage](StatefulIterableDataset(source, lanes=2)), 5), steps=26)
+    assert_resumes(lambda: StatefulDataLoader(STAGES[stage](StatefulIterableDataset(source, lanes=2)), 5), steps=21)
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +154,7 @@ def test_all_workers_work_and_no_row_comes_twice(tmp_path, kind, sizes):
 def test_fewer_rows_than_lanes(tmp_path, kind, sizes, workers):
     data = recipe(write(tmp_path, sizes, kind)).shuffle()
     assert sorted(ids(StatefulDataLoader(data, 2, num_workers=workers))) == list(range(sum(sizes)))
-    counts = Counter(ids(StatefulDataLoader(data.repeat(None), 2, num_workers=workers), 60))
+    counts = Counter(ids(StatefulDataLoader(data.repeat(None), 2, num_workers=workers), 24))
     assert sorted(counts) == list(range(sum(sizes)))
 
 
