@@ -1,0 +1,344 @@
+"""The runs that are recorded for each state format. They use public names only, so that any release can run them.
+
+A case that has been recorded must not be edited. Add another.
+"""
+
+import hashlib
+import json
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from datasets import Dataset, IterableDataset, concatenate_datasets, interleave_datasets
+from seeded_files import SMALL_FORMATS, row
+from support import on_ranks, plain, resumed, saved
+from torch.utils import data as torch_data
+
+from shardmark import StatefulDataLoader, StatefulIterableDataset, mix
+
+
+class Sources:
+    """What a case builds on. ``options`` go to every recipe; that is how an older order is asked for."""
+
+    def __init__(self, corpus, **options):
+        self.stream, self.options = corpus.stream, options
+
+    def __call__(self, source="parquet", lanes=3, **options):
+        source = self.stream(source) if isinstance(source, str) else source
+        return StatefulIterableDataset(source, lanes=lanes, **self.options, **options)
+
+
+@dataclass(frozen=True)
+class Case:
+    build: Callable  # from ``Sources`` to a dataset
+    batch_size: int | None = 16
+    steps: int = 150  # at most; a finite run stops a few steps into its second epoch
+    loader: dict = field(default_factory=dict)  # or a function that makes them
+    world_size: int = 1
+    gloo: bool = False  # real ranks, and not loaders that are told their rank
+    pins_ranks: bool = True  # whether it is pinned which rank gets a sample
+    after: "Case | None" = None  # a run from whose last state this one starts
+    alone: bool = False  # the dataset is iterated without a loader
+    newest: bool = False  # older releases of datasets build another stream
+
+
+def noise(_):
+    return {"noise": random.random() + np.random.rand() + torch.rand((), dtype=torch.float64).item()}
+
+
+def noisy_list(rows):
+    return [(each, random.random()) for each in rows]
+
+
+def letters(text):
+    return {"input_ids": list(text.encode())}
+
+
+def chunks(batch):
+    text = "".join(batch["text"])
+    return {"text": [text[at : at + 200] for at in range(0, len(text) - 199, 200)]}
+
+
+def generate(starts):
+    return (row(start + i) | noise(i) for start in starts for i in range(30 + start // 4))
+
+
+def generator():
+    return IterableDataset.from_generator(generate, gen_kwargs={"starts": [0, 100, 200, 400]})
+
+
+def tokens(data, source="parquet", **options):
+    return data(source, **options).shuffle(1, 90).tokenize(letters)
+
+
+def mixture(data, weights, then=lambda mixed: mixed, lanes=3):
+    sources = {
+        "a": lambda: data(lanes=lanes).shuffle(1, 70),
+        "b": lambda: data("jsonl.gz", lanes).filter(lambda each: each["id"] % 5 == 0),
+        "c": lambda: data("jsonl", lanes).shuffle(2, 30).map(noise).remove_columns("noise"),
+    }
+    names = next(iter(weights.values())) if 0 in weights else weights
+    return then(mix({name: sources[name]() for name in names}, weights))
+
+
+def buffered(mixed):
+    return mixed.filter(lambda each: each["id"] % 7).shuffle(3, 100)
+
+
+def reweighted(then, *weights, batch_size=16):
+    case = None
+    for each in weights:
+        size = batch_size if case else 16
+        case = Case(lambda data, each=each: mixture(data, each, then), size, 47, after=case)
+    return case
+
+
+def interleaved(probabilities, strategy):
+    def build(data):
+        parts = [data.stream("parquet"), data.stream("lopsided.parquet").filter(lambda each: each["id"] % 3 == 0)]
+        return data(interleave_datasets(parts, probabilities, 0, stopping_strategy=strategy))
+
+    return Case(build, newest=True)
+
+
+def shuffled(data):
+    return data.stream("lopsided.parquet").shuffle(1, buffer_size=50)
+
+
+def concatenated(data):
+    return concatenate_datasets([data.stream("parquet"), data.stream("lopsided.parquet")])
+
+
+class Augmented(torch_data.Dataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return {"id": index} | noise(index)
+
+
+class UnevenBatches(torch_data.Sampler):
+    def __iter__(self):
+        order = random.sample(range(300), 300)
+        while order:
+            size = 1 + len(order) % 7
+            yield order[:size]
+            order = order[size:]
+
+
+class Lottery(torch_data.Sampler):
+    """Draws as it goes, so its order depends on how often it is seeded."""
+
+    def __len__(self):
+        return 9000
+
+    def __iter__(self):
+        return (random.randrange(9000) for _ in range(9000))
+
+
+class Replayed(torch_data.IterableDataset):
+    def __init__(self):
+        self.generator = random.Random()
+
+    def __iter__(self):
+        worker = torch_data.get_worker_info()
+        order = self.generator.sample(range(333), 333)
+        return ({"id": i} | noise(i) for i in (order[worker.id :: worker.num_workers] if worker else order))
+
+
+class Stateful(torch_data.IterableDataset):
+    def __init__(self):
+        self.at = self.start = 0
+
+    def __iter__(self):
+        worker = torch_data.get_worker_info()
+        order = range(worker.id, 333, worker.num_workers) if worker else range(333)
+        self.at, self.start = self.start, 0
+        for i in order[self.at :]:
+            self.at += 1
+            yield {"id": i} | noise(i)
+
+    def state_dict(self):
+        odd = {1: (b"x", {2.5}), "t": torch.arange(3), "a": np.eye(2), "n": np.float32(1), "inf": float("inf")}
+        return {"at": self.at, "odd": odd}
+
+    def load_state_dict(self, state):
+        assert repr(state["odd"]) == repr(self.state_dict()["odd"])
+        self.start = state["at"]
+
+
+def sampled(make, size=300, **options):
+    return Case(lambda data: Augmented(size), loader=lambda: {"sampler": make()}, **options)
+
+
+FORMATS = {
+    **{kind: Case(lambda data, kind=kind: data(kind).shuffle(1, 70)) for kind in SMALL_FORMATS},
+    **{f"{kind} unshuffled": Case(lambda data, kind=kind: data(kind)) for kind in ("parquet", "jsonl", "jsonl.gz")},
+    "tar": Case(lambda data: data("tar").shuffle(1, 70).select_columns(["cls", "txt"])),
+    "generator": Case(lambda data: data(generator()).shuffle(1, 20)),
+    "in memory": Case(lambda data: data(Dataset.from_list([row(i) for i in range(500)]).to_iterable_dataset(5))),
+    "parquet filters": Case(lambda data: data(data.stream("parquet", filters=[("id", ">", 99)], columns=["id"]))),
+    "resharded": Case(lambda data: data(data.stream("parquet").reshard().shard(2, 1)).shuffle(), newest=True),
+    **{
+        f"{name} {how}": Case(lambda data, name=name, then=then: then(data(name, 2)), 100, 300)
+        for name in ("large.parquet", "large.jsonl", "large.jsonl.gz", "large.csv", "huge-group.parquet")
+        for how, then in {"unshuffled": lambda each: each, "shuffled": lambda each: each.shuffle(0, 900, 2)}.items()
+    },
+    "huge groups on many lanes": Case(lambda data: data("huge-group.parquet", 5).shuffle(), 100),
+}
+DEALS = {
+    f"{name} on {lanes} lanes": Case(lambda data, name=name, lanes=lanes: data(name, lanes).shuffle(4, 10), 5, steps)
+    for name, counts, steps in [
+        ("many-groups.parquet", (None, 64, 65, 100), 140),
+        ("many-files.jsonl.gz", (None, 64, 65), 140),
+        ("jsonl", (64, 65), 140),
+        ("lopsided.parquet", (4, 5, 12, 48), 230),
+        ("lopsided.jsonl.gz", (4, 8, 12, 24), 200),
+        ("csv", (12,), 230),
+    ]
+    for lanes in counts
+}
+STAGES = {
+    "bare stream": Case(lambda data: data(data.stream("parquet").shuffle(5, buffer_size=90), None), newest=True),
+    "shuffle=True": Case(lambda data: data(), loader={"shuffle": True, "seed": 7, "collate_fn": noisy_list}),
+    "two shuffles": Case(lambda data: data().shuffle(1, 50, spread=3).shuffle(2, 33)),
+    "bounds": Case(lambda data: data(data.stream("parquet").skip(333).take(555)).shuffle(0, 40)),
+    "bounds in lines": Case(lambda data: data(data.stream("jsonl").map(noise).skip(111).take(800))),
+    "bounds in a stream": Case(lambda data: data(data.stream("jsonl.zst").skip(333).take(555), 8)),
+    "take after shuffle": Case(lambda data: data(shuffled(data).take(400)), newest=True),
+    "skip after shuffle": Case(lambda data: data(shuffled(data).skip(99)), newest=True),
+    "add_column": Case(
+        lambda data: data(data.stream("lopsided.parquet").add_column("n", list(range(2000)))), newest=True
+    ),
+    "columns": Case(
+        lambda data: data(data.stream("parquet").rename_column("text", "t")).remove_columns("t").select_columns("id")
+    ),
+    "map and filter": Case(lambda data: data().map(noise).filter(lambda each: random.random() < 0.8).map(noise)),
+    "with_indices": Case(lambda data: data().map(lambda _, index: {"index": index}, with_indices=True)),
+    "batched map": Case(lambda data: data().map(chunks, batched=True, batch_size=45, remove_columns=["id", "text"])),
+    "drop_last_batch": Case(lambda data: data().map(dict, batched=True, batch_size=45, drop_last_batch=True)),
+    "repeat": Case(lambda data: data().shuffle(0, 40).map(noise).repeat(3), 32),
+    "endless": Case(lambda data: data("lopsided.jsonl.gz").shuffle(0, 40).repeat(None), 32),
+    "nested repeats": Case(lambda data: data("lopsided.parquet").repeat(2).shuffle(0, 99).repeat(None), 64),
+    "tokenize": Case(tokens),
+    "pack": Case(lambda data: tokens(data).pack(70, eos_token_id=0, labels=True, position_ids=True)),
+    "pack long": Case(lambda data: tokens(data).pack(5000, eos_token_id=0).shuffle(0, 3).repeat(None), 2, 40),
+    "pack endless": Case(lambda data: tokens(data, "jsonl").pack(300, eos_token_id=0).repeat(None), 8),
+    "pack whole": Case(lambda data: tokens(data).pack(200, "whole", eos_token_id=0, window=30).repeat(2)),
+    "pack default window": Case(lambda data: tokens(data, lanes=1).pack(90, "whole", eos_token_id=0, pad_token_id=1)),
+    "concatenate": Case(lambda data: data(concatenated(data))),
+    "concatenate shuffled": Case(lambda data: data(concatenated(data)).shuffle(0, 50)),
+    "concatenate shuffled bare": Case(lambda data: data(concatenated(data).shuffle(0, None, 50)), newest=True),
+    "interleave in turn": interleaved(None, "first_exhausted"),
+    "interleave first": interleaved([0.6, 0.4], "first_exhausted"),
+    "interleave all": interleaved([0.55, 0.45], "all_exhausted"),
+    "interleave once": interleaved([0.3, 0.7], "all_exhausted_without_replacement"),
+}
+MIXTURES = {
+    "mix": Case(lambda data: mixture(data, {"a": 5, "b": 3, "c": 1})),
+    "mix buffered": Case(lambda data: mixture(data, {"a": 1, "b": 2}, buffered)),
+    "mix scheduled": Case(lambda data: mixture(data, {0: {"a": 1, "b": 0}, 1003: {"a": 1, "b": 3}})),
+    "mix nested": Case(lambda data: mix({"x": mixture(data, {"a": 1, "b": 1}), "y": data("csv")}, {"x": 2, "y": 1})),
+    "mix packed": Case(
+        lambda data: mix({k: tokens(data, k).pack(99, eos_token_id=0) for k in ("csv", "txt")}, {"csv": 1, "txt": 4})
+    ),
+    "reweighted": reweighted(lambda mixed: mixed, {"a": 9, "b": 1}, {"a": 1, "b": 2, "c": 3}, {"c": 1, "a": 2}),
+    "reweighted buffered": reweighted(buffered, {"a": 9, "b": 1}, {"a": 1, "b": 9}, {"a": 1, "b": 0, "c": 1}),
+    "reweighted mid-run": reweighted(buffered, {"a": 9, "b": 1}, {"a": 9, "b": 1}, {"a": 1, "b": 9}, batch_size=5),
+}
+SKIPS = {
+    "skipped lines": Case(lambda data: data("damaged.jsonl", on_error="skip").shuffle(0, 40)),
+    "skipped in streams": Case(lambda data: data("damaged.jsonl.gz", 8, on_error="skip").shuffle(0, 40)),
+    "skipped groups": Case(lambda data: tokens(data, "damaged.parquet", on_error="skip").pack(99, eos_token_id=0), 8),
+}
+OTHER_DATASETS = {
+    "map-style": Case(lambda data: Augmented(300), loader={"shuffle": True, "collate_fn": noisy_list}),
+    "map-style on ranks": Case(lambda data: Augmented(300), loader={"shuffle": True, "seed": 3}, world_size=3),
+    "weighted sampler": sampled(lambda: torch_data.WeightedRandomSampler(range(300), 300)),
+    "sampler's generator": sampled(lambda: torch_data.SubsetRandomSampler(range(300), torch.Generator())),
+    "long sampler": sampled(Lottery, 9000, batch_size=200),
+    "distributed sampler": sampled(lambda: torch_data.DistributedSampler(range(300), seed=3), world_size=2, gloo=True),
+    "batch sampler": Case(lambda data: Augmented(300), 1, loader=lambda: {"batch_sampler": UnevenBatches()}),
+    "foreign": Case(lambda data: Stateful()),
+    "foreign in workers": Case(lambda data: Stateful(), loader={"num_workers": 2, "collate_fn": noisy_list}),
+    "foreign replayed": Case(lambda data: Replayed(), loader={"num_workers": 2}),
+    "foreign on ranks": Case(lambda data: Replayed(), loader={"sharded": False}, world_size=2, gloo=True),
+    "foreign sharded": Case(lambda data: Replayed(), loader={"sharded": True}, world_size=2, gloo=True),
+    "alone": Case(lambda data: data("lopsided.jsonl.gz", None).shuffle(0, 9).map(noise), steps=999, alone=True),
+    "alone on a rank": Case(lambda data: data(lanes=None, rank=1, world_size=3).shuffle(), steps=999, alone=True),
+}
+
+
+def sparse(data, lanes=None):
+    return data("lopsided.parquet", lanes).filter(lambda each: each["id"] < 200 or each["id"] % 3).shuffle(0, 30)
+
+
+TWO_RANKS = Case(sparse, 4, 21, world_size=2, gloo=True)
+RANKS = {
+    "two ranks": Case(sparse, 4, world_size=2, gloo=True, loader={"num_workers": 1}),
+    "four ranks": Case(lambda data: tokens(data, lanes=8).pack(64, eos_token_id=0), 4, world_size=4, gloo=True),
+    "two ranks then three": Case(sparse, 4, world_size=3, gloo=True, pins_ranks=False, after=TWO_RANKS),
+    "two ranks then other batches": Case(sparse, 6, world_size=2, gloo=True, pins_ranks=False, after=TWO_RANKS),
+    "two ranks then double batches": Case(sparse, 8, world_size=2, gloo=True, after=TWO_RANKS),
+    "ranks without a group": Case(lambda data: mixture(data, {"a": 2, "b": 1}, lanes=None), 8, 90, world_size=3),
+    "drop_last": Case(lambda data: sparse(data, 6), 8, world_size=3, loader={"drop_last": True}),
+}
+CASES = FORMATS | DEALS | STAGES | MIXTURES | SKIPS | OTHER_DATASETS | RANKS
+STEPS_OF_SECOND_EPOCH = 12
+COUNTS = ("rows", "tokens", "skipped_rows", "skipped_files")
+
+
+@dataclass
+class Trace:
+    """What a run gave at each step."""
+
+    batches: list  # a digest of all ranks' batches
+    states: list  # the last rank's
+    counts: list  # of stats(), on one rank
+
+
+def run(case, sources, state=None, steps=None):
+    """Run a case from its start or from a state, on into its second epoch."""
+    if state is None and case.after:
+        state = run(case.after, sources).states[-1]
+    dataset = case.build(sources)
+
+    def one_rank(rank):
+        loader = dataset if case.alone else _loader(case, dataset, rank)
+        return _steps(resumed(loader, state) if state else loader, steps or case.steps, bounded=steps is None)
+
+    ranks = on_ranks(case.world_size, one_rank) if case.gloo else list(map(one_rank, range(case.world_size)))
+    trace = Trace([], [], [])
+    for step in zip(*ranks, strict=True):
+        batches, (_, padding, last_state, counts) = [batch for batch, *_ in step], step[-1]
+        if not case.pins_ranks:
+            samples = [json.dumps(sample) for batch in batches for sample in batch]
+            batches = sorted(samples[: len(samples) - padding])
+        trace.batches.append(hashlib.blake2b(json.dumps(batches).encode(), digest_size=3).hexdigest())
+        trace.states.append(last_state)
+        trace.counts.append(counts if case.world_size == 1 else None)
+    return trace
+
+
+def _loader(case, dataset, rank):
+    options = {"collate_fn": list} | (case.loader() if callable(case.loader) else case.loader)
+    if case.world_size > 1 and not case.gloo:
+        options |= {"rank": rank, "world_size": case.world_size}
+    return StatefulDataLoader(dataset, case.batch_size, **options)
+
+
+def _steps(loader, steps, bounded):
+    log, is_loader = [], isinstance(loader, StatefulDataLoader)
+    while True:
+        for batch in loader:
+            counts = [loader.stats()[name] for name in COUNTS] if is_loader else None
+            log.append((plain(batch), loader.padding if is_loader else 0, saved(loader), counts))
+            if len(log) == steps:
+                return log
+        assert log or saved(loader)["epoch"] < 3, "there is no data"
+        steps = min(steps, len(log) + STEPS_OF_SECOND_EPOCH) if bounded else steps

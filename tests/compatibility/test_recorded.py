@@ -1,0 +1,68 @@
+"""What a released commit did, this one does: the same orders, states and signatures. record.py makes the fixtures."""
+
+import json
+from pathlib import Path
+
+import pytest
+from record import recorded, signatures
+from recorded_cases import CASES, Sources, run
+from seeded_files import Corpus
+
+FOLDERS = {int(path.name.partition("-")[2]): path for path in sorted(Path(__file__).parent.glob("format-*"))}
+RUNS = [
+    pytest.param(number, entry, id=f"{number}-{name}", marks=[pytest.mark.newest] * CASES[name].newest)
+    for number, folder in FOLDERS.items()
+    for name, entry in recorded(folder).items()
+]
+pytestmark = pytest.mark.filterwarnings("ignore:shardmark")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return Corpus(tmp_path_factory.mktemp("recorded"))
+
+
+def detail(state, like):
+    """The fields that a recorded state has. Later releases may add others."""
+    found = json.loads(state["detail"][8:])
+    return {key: found[key] for key in json.loads(like["detail"][8:])}
+
+
+@pytest.mark.parametrize(("number", "entry"), RUNS)
+def test_a_fresh_run_gives_the_recorded_batches_and_states(corpus, number, entry):
+    case = CASES[entry["case"]]
+    trace = run(case, Sources(corpus))
+    assert trace.batches == entry["batches"].split()
+    for cut, (state, counts) in entry["cuts"].items():
+        assert trace.counts[int(cut) - 1] == counts
+        if not case.gloo:  # there, which cursors of the other ranks a state has depends on timing
+            assert detail(trace.states[int(cut) - 1], state) == detail(state, state)
+
+
+@pytest.mark.parametrize(("number", "entry"), RUNS)
+def test_each_recorded_state_goes_on_with_the_recorded_batches(corpus, number, entry):
+    """Each runs on past the next cut, so together they cover the whole run."""
+    if entry["case"] == "interleave all":
+        pytest.xfail("a cursor is overwritten when an input starts again")
+    case, batches, cuts = CASES[entry["case"]], entry["batches"].split(), list(map(int, entry["cuts"]))
+    for cut, following in zip(cuts, [*cuts[1:], None]):
+        expected = batches[cut : following and following + 4]
+        trace = run(case, Sources(corpus), entry["cuts"][str(cut)][0], len(expected))
+        assert trace.batches == expected, f"resumed after step {cut}"
+        assert not following or trace.counts[following - cut - 1] == entry["cuts"][str(following)][1]
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("number", FOLDERS)
+def test_every_recorded_call_is_still_accepted(number):
+    """A parameter keeps its name, kind, place and default. New ones are optional, and displace none."""
+    now = signatures()
+    for name, then in json.loads((FOLDERS[number] / "signatures.json").read_text()).items():
+        assert [each for each in now[name] if each in then] == then, name
+        positional = [each for each in then if each[1] == "POSITIONAL_OR_KEYWORD"]
+        assert now[name][: len(positional)] == positional, name
+        assert all(each[2] is not None for each in now[name] if each not in then), name
+
+
+def test_every_case_is_recorded_for_the_newest_format():
+    assert recorded(FOLDERS[max(FOLDERS)]).keys() == CASES.keys()
