@@ -4,21 +4,27 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 OLDEST = datasets==4.0.0 huggingface_hub==1.1.0 pyarrow==21.0.0 numpy==1.26.4 pandas==2.2.3 msgspec==0.19.0 \
 	tenacity==9.0.0 cloudpickle==3.0.0 isal==1.7.0 zstandard==0.22.0 backports.zstd==1.0.0
-CORE = tests/test_golden.py tests/test_epochs.py \
-	tests/test_translation.py::test_each_method_gives_the_same_rows tests/test_translation.py::test_parquet_options \
-	tests/test_translation.py::test_images_are_decoded_as_datasets_decodes_them \
-	tests/test_resume.py::test_each_format_gives_the_files_rows_and_resumes \
-	tests/test_files.py::test_a_bad_line_is_named_or_skipped \
-	tests/test_network.py::test_random_faults_and_a_resume_change_nothing
+CORE = tests/compatibility tests/runtime/test_epochs.py \
+	tests/hf/test_translation.py::test_each_method_gives_the_same_rows tests/hf/test_translation.py::test_parquet_options \
+	tests/hf/test_translation.py::test_images_are_decoded_as_datasets_decodes_them \
+	tests/runtime/test_resume.py::test_each_format_gives_the_files_rows_and_resumes \
+	tests/readers/test_files.py::test_a_bad_line_is_named_or_skipped \
+	tests/storage/test_network.py::test_random_faults_and_a_resume_change_nothing
+QUICK = tests/order tests/checkpoint tests/pipeline tests/stages/test_mixing.py tests/hf tests/runtime/test_epochs.py \
+	tests/loader tests/test_dataset.py tests/test_layout.py tests/compatibility/test_golden.py \
+	tests/compatibility/test_recorded.py::test_a_fresh_run_gives_the_recorded_batches_and_states
 
 # Compiling every installed module takes minutes. Python compiles and keeps those that it imports.
 INSTALL = install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-newest test-oldest notebooks bench
+.PHONY: demo check test lint test-newest test-oldest notebooks bench
 
 demo: .venv/ready
 	.venv/bin/python examples/pretrain.py $(ARGS)
+
+check: lint
+	.venv/bin/pytest -q -n 2 --dist worksteal $(QUICK)
 
 test: .venv/ready
 	$(MAKE) -j3 lint test-newest .venv/oldest/ready

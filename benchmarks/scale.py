@@ -20,11 +20,13 @@ import psutil  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset  # noqa: E402
-from shardmark.loader.ranks import Seat, Team  # noqa: E402
-from shardmark.order import Topology, consumed  # noqa: E402
-from shardmark.sources import files  # noqa: E402
-from shardmark.sources.deal import Deal, default_spread  # noqa: E402
-from shardmark.state import dump, parse  # noqa: E402
+from shardmark.checkpoint.encoding import dump_state, parse_state  # noqa: E402
+from shardmark.distributed.exchange import CursorExchange  # noqa: E402
+from shardmark.distributed.ranks import DataRank  # noqa: E402
+from shardmark.order.deal import Deal, default_spread  # noqa: E402
+from shardmark.order.sequence import samples_before  # noqa: E402
+from shardmark.order.topology import Topology  # noqa: E402
+from shardmark.storage import files  # noqa: E402
 
 FILES, GROUPS = 60_000, 10
 SIZES = np.random.default_rng(0).lognormal(np.log(20e6), 0.3, FILES).astype(int).tolist()
@@ -34,9 +36,9 @@ def plan(world_size):
     """Seconds for one rank to fingerprint the listing and find its spans; the largest lane over the mean."""
     listing = [files.File(f"data/part-{i:05d}.parquet", {}, size=size) for i, size in enumerate(SIZES)]
     lanes, began = 8 * world_size, time.perf_counter()
-    files.describe(listing)
+    files.describe_files(listing)
     deal = Deal(SIZES, FILES * GROUPS, lanes, default_spread(lanes, True), seed=0)
-    consumed(range(lanes), 8, {}, 10**9)
+    samples_before(10**9, range(lanes), 8, {})
 
     def spans(lane):
         return [span for place in deal.places(lane) for span in deal.spans(place)]
@@ -56,19 +58,19 @@ def one_rank(data, world_size):
         requests = HUB.set()["requests"]
         sum(1 for _ in islice(batches, 8 * 125))
         memory = psutil.Process().memory_info().rss - before
-    state, store = parse(loader.state_dict()), dist.HashStore()
+    state, store = parse_state(loader.state_dict()), dist.HashStore()
     own = list(state.cursors.values())
     state.cursors = {lane: own[lane // world_size] for lane in range(state.lanes)}
-    teams = [Team(Seat(rank, world_size), store, rank) for rank in range(world_size)]
-    for rank, team in enumerate(teams):
+    exchanges = [CursorExchange(store, DataRank(rank, world_size)) for rank in range(world_size)]
+    for rank, exchange in enumerate(exchanges):
         for _ in range(3):
-            team.publish(state, list(range(rank, state.lanes, world_size)))
-    left = len(teams[0]._room.store.get("recent/0"))
-    size = len(json.dumps(dump(state)))
+            exchange.publish(state, list(range(rank, state.lanes, world_size)))
+    left = len(store.get("recent/0"))
+    size = len(json.dumps(dump_state(state)))
     state.cursors = {lane: state.cursors[lane] for lane in range(0, state.lanes, world_size)}
     began = time.perf_counter()
-    teams[0].collect(state)
-    dump(state)
+    exchanges[0].collect(state)
+    dump_state(state)
     assert len(state.cursors) == state.lanes
     return requests, memory, size, left, time.perf_counter() - began
 

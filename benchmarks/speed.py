@@ -1,13 +1,17 @@
 """Throughput, resume time and memory, beside the peers, in one run. Prints the tables of docs/performance.md.
 
-python benchmarks/speed.py [--repeats 3] [--only TEXT] [--chart docs/performance.png]
+python benchmarks/speed.py [--repeats 3] [--only TEXT] [--chart docs/performance.png] [--against COMMIT]
 """
 
 import argparse
+import importlib
+import io
 import json
 import os
 import statistics
+import subprocess
 import sys
+import tarfile
 import threading
 import time
 import warnings
@@ -50,12 +54,16 @@ def rate(make, *args):
     return total / (time.perf_counter() - began)
 
 
-def first_batch(folder, state):
+def first_batch(folder, steps):
+    """Milliseconds, from a state after so many steps."""
+    state = in_child(state_at, folder, steps) if steps else None
     loader = peers.shardmark(folder, 0)
     began = time.perf_counter()
     loader.load_state_dict(state) if state else None
     next(batches := iter(loader))
-    return time.perf_counter() - began, batches.close()
+    seconds = time.perf_counter() - began
+    batches.close()
+    return 1000 * seconds
 
 
 def state_at(folder, steps):
@@ -129,9 +137,38 @@ def cases():
     found["memory shardmark"] = partial(peak_memory, peers.shardmark, DATA / "parquet", 0)
     found["memory torchdata"] = partial(peak_memory, peers.torchdata, DATA / "parquet", 0, 8 * peers.BUFFER)
     for name, steps in (("parquet", 2812), ("tenfold", 28_125)):
-        for label, state in (("fresh", None), ("late", in_child(state_at, DATA / name, steps))):
-            found[f"{label} {name}"] = lambda name=name, state=state: 1000 * first_batch(DATA / name, state)[0]
+        found[f"fresh {name}"] = partial(first_batch, DATA / name, 0)
+        found[f"late {name}"] = partial(first_batch, DATA / name, steps)
     return found | {method: partial(share_of_time, method) for method in ("state_dict", "provenance")}
+
+
+def unpack(commit):
+    """The source of another commit."""
+    archive = subprocess.run(["git", "archive", commit, "src"], cwd=ROOT.parent.parent, capture_output=True, check=True)
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(ROOT / "commits" / commit, filter="data")
+    return ROOT / "commits" / commit / "src"
+
+
+def with_source(folder, case):
+    """Run a case with the shardmark in this folder. Call it in a child."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "shardmark"]:
+        del sys.modules[name]
+    sys.path.insert(0, str(folder))
+    importlib.reload(peers)
+    assert sys.modules["shardmark"].__file__.startswith(str(folder))
+    return case()
+
+
+def compare_commits(cases, commit, repeats):
+    """Our own cases alone, on this tree and on another commit in turn."""
+    folders = ROOT.parent.parent / "src", unpack(commit)
+    print(f"| Case | This tree | {commit} | Ratio |\n|---|---|---|---|")
+    for name, case in cases.items():
+        if not any(peer in name for peer in ("torchdata", "arrow", "bare", *OTHERS)):
+            rounds = [[in_child(with_source, folder, case) for folder in folders] for _ in range(repeats)]
+            ours, theirs = map(statistics.median, zip(*rounds))
+            print(f"| {name} | {ours:,.1f} | {theirs:,.1f} | {ours / theirs:.2f}x |", flush=True)
 
 
 def report(samples):
@@ -204,10 +241,14 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="*", default=[""], help="only the cases whose names hold one of these")
     parser.add_argument("--chart", help="where to draw the chart")
+    parser.add_argument("--against", metavar="COMMIT", help="compare with that commit, and not with the peers")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     in_child(corpus.build_all, DATA)
     chosen = {name: case for name, case in cases().items() if any(text in name for text in args.only)}
+    if args.against:
+        compare_commits(chosen, args.against, args.repeats)
+        return
     samples = {name: [] for name in chosen}
     for _ in range(args.repeats):  # in rounds, so that a slow minute of the machine hits every case alike
         for name, case in chosen.items():

@@ -68,6 +68,15 @@ def gpt2(tokenizer_folder):
 
 
 @pytest.fixture
+def loaded_gpt2(gpt2, monkeypatch):
+    """Code that asks for GPT-2's tokenizer by name gets the loaded one, since the loopback Hub has no models."""
+    from transformers import AutoTokenizer
+
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", {"openai-community/gpt2": gpt2}.__getitem__)
+    return gpt2
+
+
+@pytest.fixture
 def user_env():
     """The environment for a program that a user would run."""
     return os.environ | {"HF_ENDPOINT": REAL_HUB, "MPLBACKEND": "Agg"}

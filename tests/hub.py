@@ -47,7 +47,7 @@ class Hub(ThreadingHTTPServer):
 
     def reset(self):
         self.latency, self.stall_seconds, self.reset_seconds = 0.0, 2.0, 0
-        self.script = []  # faults for the next file requests: a status, "cut", "stall", "drop" or None
+        self.script = []  # faults for the next file requests: a status, "cut", "shift", "stall", "drop" or None
         self.faults, self.rate, self.random = [], 0.0, random.Random(0)  # then these, for that share of requests
         self.token = None  # if set, every repo is private
         self.cdn = None  # another Hub, to which downloads are redirected
@@ -174,6 +174,8 @@ class _Handler(BaseHTTPRequestHandler):
             first, last = wanted.groups()
             start = int(first) if first else max(0, size - int(last))
             stop = min(size, int(last) + 1) if first and last else size
+            if self.fault == "shift":  # as a proxy may that has another range in its cache
+                start = max(0, start - 7)
             if start >= stop:
                 return self._reply(416, b"", {"Content-Range": f"bytes */{size}"})
             status, headers["Content-Range"] = 206, f"bytes {start}-{stop - 1}/{size}"

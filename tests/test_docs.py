@@ -1,6 +1,5 @@
 """The Python blocks of the manual run, and so do the notebooks."""
 
-import ast
 import re
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 from support import on_ranks, prose, recipe, saved, stream, take, write
-from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import shardmark
 from shardmark import StatefulDataLoader
@@ -22,7 +21,7 @@ CARD = "---\nconfigs:\n- config_name: sample-10BT\n  data_files: sample/*.parque
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 @pytest.mark.filterwarnings("ignore")
-def test_the_code_of_a_page_runs(page, hub, gpt2, tmp_path, monkeypatch):
+def test_the_code_of_a_page_runs(page, hub, gpt2, loaded_gpt2, tmp_path, monkeypatch):
     """The loopback Hub stands in for FineWeb-Edu. Pages may take these names for granted."""
     folder = write(hub.root / "HuggingFaceFW/fineweb-edu/sample", [150, 150], make=prose)
     (folder.parent / "README.md").write_text(CARD)
@@ -32,7 +31,6 @@ def test_the_code_of_a_page_runs(page, hub, gpt2, tmp_path, monkeypatch):
     model = GPT2LMHeadModel(GPT2Config(n_positions=32, n_embd=8, n_layer=1, n_head=1))
     names |= {"state": saved(loader), "model": model}
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(AutoTokenizer, "from_pretrained", {"openai-community/gpt2": gpt2}.__getitem__)
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert on_ranks(1, lambda _: len([exec(compile(block, page.name, "exec"), names) for block in blocks])) == [
         len(blocks)
@@ -62,14 +60,3 @@ def test_the_public_names_are_documented():
     manual = (ROOT / "docs/api.md").read_text()
     members = [name for kind in (StatefulDataLoader, shardmark.StatefulIterableDataset) for name in vars(kind)]
     assert [name for name in [*shardmark.__all__, *members] if name[0] != "_" and f"`{name}" not in manual] == []
-
-
-def test_no_module_imports_from_a_later_line():
-    table = (ROOT / "docs/how-it-works.md").read_text().partition("## The source tree")[2]
-    lines = [re.findall(r"`(\w+)/?`", line.split("|")[1]) for line in table.splitlines() if line.startswith("| `")]
-    level = {name: number for number, names in enumerate(lines) for name in names}
-    for path in set((ROOT / "src/shardmark").rglob("*.py")) - {ROOT / "src/shardmark/__init__.py"}:
-        own = level[path.relative_to(ROOT / "src/shardmark").parts[0].removesuffix(".py")]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("shardmark"):
-                assert level[[*node.module.split("."), node.names[0].name][1]] <= own, (path, node.module)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 from support import prose, write
-from transformers import AutoTokenizer
 
 ROOT = Path(__file__).parent.parent
 
@@ -20,7 +19,7 @@ def run(env, script, *args):
 
 
 @pytest.fixture
-def run_forked(gpt2, capfd, monkeypatch):
+def run_forked(loaded_gpt2, capfd, monkeypatch):
     """Run a script in a fork of this process, which spares it the frameworks' imports."""
 
     def start(script, *args):
@@ -34,7 +33,6 @@ def run_forked(gpt2, capfd, monkeypatch):
         assert process.exitcode == 0, errors[-3000:]
         return output
 
-    monkeypatch.setattr(AutoTokenizer, "from_pretrained", {"openai-community/gpt2": gpt2}.__getitem__)
     return start
 
 

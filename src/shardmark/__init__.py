@@ -1,10 +1,10 @@
 """Stream Hugging Face datasets into PyTorch and resume exactly."""
 
+from shardmark.checkpoint.merge import merge_states
 from shardmark.dataset import StatefulIterableDataset, mix
 from shardmark.errors import DataError, StateMismatchError
 from shardmark.loader.loader import StatefulDataLoader
-from shardmark.origins import Origin
-from shardmark.state import merge_states
+from shardmark.pipeline.origins import Origin
 
 __all__ = [
     "DataError",

@@ -1,4 +1,4 @@
-"""The ``shardmark`` command."""
+"""The ``shardmark`` command. Whatever goes wrong, it prints one line and no traceback."""
 
 import json
 import time
@@ -14,11 +14,13 @@ from datasets import load_dataset
 from rich.console import Console
 from rich.progress import track
 
+from shardmark.checkpoint.encoding import MAX_STATE_BYTES, parse_state
+from shardmark.checkpoint.state import State
 from shardmark.dataset import StatefulIterableDataset
 from shardmark.errors import printable
 from shardmark.loader.explain import render, totals
 from shardmark.loader.loader import StatefulDataLoader
-from shardmark.state import MAX_STATE_BYTES, parse
+from shardmark.stages.reweighting import current_weights
 from shardmark.testing import assert_resumes
 
 app = typer.Typer(help="Look at saved states, and try a dataset before a run.", add_completion=False)
@@ -32,20 +34,7 @@ def inspect(
 ) -> None:
     """Show where a run stands."""
     with _one_line_errors():
-        state = parse(_read_state(path))
-        counts = totals(state)
-        report = {
-            **{key: counts.pop(key) for key in ("epoch", "step", "samples")},
-            "lanes": state.lanes,
-            "lanes with a cursor": len(state.cursors),
-            "dry lanes": len(state.ends),
-            "run length": state.run,
-            "recipe": {name or "main": lines for name, lines in state.fingerprint.items()},
-            **({"weights": {str(start): each for start, each in state.eras[-1].schedule}} if state.eras else {}),
-            **({"commits": commits} if (commits := sorted({c.commit for c in state.contents.values()} - {""})) else {}),
-            "totals": counts,
-        }
-        _show(report, as_json)
+        _show(_describe(parse_state(_read_state(path))), as_json)
 
 
 @app.command()
@@ -70,8 +59,10 @@ def check(
             data = StatefulIterableDataset(stream).shuffle(buffer_size=buffer_size)
             return StatefulDataLoader(data, batch_size, num_workers=workers, collate_fn=list)
 
-        loader, console = make_loader(), Console(stderr=True)
-        plan, began = loader._plan(), time.perf_counter()
+        loader = make_loader()
+        plan = loader._plan()
+        console = Console(stderr=True)
+        began = time.perf_counter()
         sizes = list(track(map(len, islice(loader, steps)), "Reading", steps, console=console, transient=True))
         seconds = time.perf_counter() - began
         if not sizes:
@@ -81,6 +72,23 @@ def check(
             assert_resumes(make_loader, steps=steps, cuts=cuts)
         measured = {"rows": sum(sizes), "rows per second": round(sum(sizes) / seconds), "exact resumes at steps": cuts}
         _show(plan | measured, as_json)
+
+
+def _describe(state: State) -> dict[str, Any]:
+    counts = totals(state)
+    report: dict[str, Any] = {key: counts.pop(key) for key in ("epoch", "step", "samples")}
+    report |= {
+        "lanes": state.lanes,
+        "lanes with a cursor": len(state.cursors),
+        "dry lanes": len(state.ends),
+        "run length": state.run,
+        "recipe": {name or "main": lines for name, lines in state.fingerprint.items()},
+    }
+    if schedule := current_weights(state):
+        report["weights"] = {str(start): weights for start, weights in schedule}
+    if commits := {content.commit for content in state.contents.values()} - {""}:
+        report["commits"] = sorted(commits)
+    return report | {"totals": counts}
 
 
 def _read_state(path: Path) -> Any:

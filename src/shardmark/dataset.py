@@ -1,4 +1,4 @@
-"""The recipe that users build: a stream, and what is done to it."""
+"""The recipe that users build: a stream, and what is done to it. Each method checks its arguments and adds a node."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,24 +8,28 @@ import datasets
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardmark.errors import StateMismatchError
-from shardmark.lanes import Recipe
-from shardmark.node import Node, Policy, Shuffling, positive
-from shardmark.order import consumed, walk
-from shardmark.progress import Progress
-from shardmark.runs import Inline, Reports, Runs
+from shardmark.checkpoint.encoding import dump_state
+from shardmark.checkpoint.fingerprint import BRANCH_SEPARATOR
+from shardmark.checkpoint.state import MAX_LANES
+from shardmark.distributed.ranks import DataRank, given_rank
+from shardmark.errors import agreed, whole_number
+from shardmark.hf.translate import translate
+from shardmark.hf.tree import node_split
+from shardmark.pipeline.lane import FaultPolicy, Shuffling
+from shardmark.pipeline.node import AnyNode, Node
+from shardmark.runtime.adapter import Settings
+from shardmark.runtime.loop import Hooks, Loop
+from shardmark.runtime.recipe_adapter import SampleAdapter
 from shardmark.stages import columns
 from shardmark.stages.format import Format, Formatting
 from shardmark.stages.mix import Mix, as_schedule
-from shardmark.stages.pack import Pack, Packing
+from shardmark.stages.pack import Packing, pack
 from shardmark.stages.repeat import Repeat
 from shardmark.stages.shuffle import Shuffle
 from shardmark.stages.tokenize import Tokenize
-from shardmark.stages.transform import Call, Transform
-from shardmark.state import BRANCH, MAX_LANES, State, dump
-from shardmark.translate import split_of, translate
+from shardmark.stages.transform import Transform
+from shardmark.stages.transform_call import Call
 
-LANES_PER_RANK = 8
 Names = str | Sequence[str]
 
 
@@ -39,8 +43,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
     Alone or in another loader it splits by worker, and by rank only when given ``rank`` and ``world_size``.
     """
 
-    _asked: torch.Tensor | None  # how often set_epoch was called, and with what; persistent workers see it
-    _heard: int
+    _shared_epoch: "_SharedEpoch | None"
 
     def __init__(
         self,
@@ -55,28 +58,28 @@ class StatefulIterableDataset(IterableDataset[Any]):
     ) -> None:
         if on_error not in ("raise", "skip"):
             raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
-        if lanes is not None and positive("lanes", lanes) > MAX_LANES:
+        if lanes is not None and whole_number("lanes", lanes) > MAX_LANES:
             raise ValueError(f"lanes must be at most {MAX_LANES}, not {lanes}.")
         if not retry_seconds >= 0:
             raise ValueError(f"retry_seconds must not be negative, and is {retry_seconds!r}.")
-        self._lanes, self._seat = lanes and int(lanes), seat(rank, world_size)
+        self._lanes = None if lanes is None else int(lanes)
+        self._rank = given_rank(rank, world_size)
         if isinstance(source, datasets.IterableDataset):
-            self._seat = one("rank and world size", self._seat, split_of(source))
-            source = translate(
-                source, Policy(on_error == "skip", positive("max_skipped", max_skipped, 0), retry_seconds)
-            )
+            self._rank = agreed("rank and world size", self._rank, node_split(source))
+            policy = FaultPolicy(on_error == "skip", whole_number("max_skipped", max_skipped, 0), retry_seconds)
+            source = translate(source, policy)
         elif not isinstance(source, Node):
             pick = " Pick a split." if isinstance(source, Mapping) else ""
             raise TypeError(
                 f"The source must come from load_dataset(..., streaming=True), and is a {type(source).__name__}.{pick} "
                 "StatefulDataLoader takes other datasets directly."
             )
-        self._reset(source)
+        self._start_with(source)
 
     def shuffle(self, seed: int = 0, buffer_size: int = 1000, spread: int | None = None) -> "StatefulIterableDataset":
         """Shuffle anew in each epoch and pass, in windows of ``buffer_size`` rows a lane from ``spread`` places."""
-        places = None if spread is None else positive("spread", spread)
-        shuffling = Shuffling(positive("seed", seed, 0), positive("buffer_size", buffer_size), places)
+        places = None if spread is None else whole_number("spread", spread)
+        shuffling = Shuffling(whole_number("seed", seed, 0), whole_number("buffer_size", buffer_size), places)
         return self._then(Shuffle(self._node, shuffling))
 
     def map(
@@ -92,12 +95,20 @@ class StatefulIterableDataset(IterableDataset[Any]):
         fn_kwargs: Mapping[str, Any] | None = None,
     ) -> "StatefulIterableDataset":
         """As in datasets, within each lane. Random numbers resume exactly. Indices are unique, and not file order."""
-        inputs, removed = input_columns and columns.listed(input_columns), columns.listed(remove_columns or [])
-        if function is None:
-            node = columns.remove(self._node, removed)
-        else:
-            arguments = (with_indices, inputs, batched, batch_size, drop_last_batch, removed, fn_kwargs or {})
-            node = Transform(self._node, Call(function, False, *arguments))
+        removed = columns.listed(remove_columns or [])
+        node: AnyNode = columns.remove(self._node, removed)
+        if function is not None:
+            call = Call(
+                function,
+                with_indices=with_indices,
+                input_columns=input_columns and columns.listed(input_columns),
+                batched=batched,
+                batch_size=batch_size,
+                drop_last_batch=drop_last_batch,
+                remove_columns=removed,
+                fn_kwargs=fn_kwargs or {},
+            )
+            node = Transform(self._node, call)
         return self._then(node if features is None else Format(node, Formatting(features)))
 
     def filter(
@@ -112,8 +123,15 @@ class StatefulIterableDataset(IterableDataset[Any]):
         """Keep the rows for which ``function`` is true, as in datasets."""
         if function is None:
             return self._then(self._node)
-        inputs = input_columns and columns.listed(input_columns)
-        call = Call(function, True, with_indices, inputs, batched, batch_size, fn_kwargs=fn_kwargs or {})
+        call = Call(
+            function,
+            filters=True,
+            with_indices=with_indices,
+            input_columns=input_columns and columns.listed(input_columns),
+            batched=batched,
+            batch_size=batch_size,
+            fn_kwargs=fn_kwargs or {},
+        )
         return self._then(Transform(self._node, call))
 
     def select_columns(self, column_names: Names) -> "StatefulIterableDataset":
@@ -155,84 +173,81 @@ class StatefulIterableDataset(IterableDataset[Any]):
         """
         if mode not in ("concat", "whole"):
             raise ValueError(f'mode must be "concat" or "whole", not {mode!r}.')
-        length, window = positive("seq_len", seq_len), positive("window", window)
-        names = [columns] if isinstance(columns, str) else columns
-        packing = Packing(length, mode, eos_token_id, pad_token_id, position_ids, labels, names, window)
-        return self._then(Pack(self._node, packing))
+        packing = Packing(
+            seq_len=whole_number("seq_len", seq_len),
+            mode=mode,
+            eos_token_id=eos_token_id,
+            pad_token_id=pad_token_id,
+            position_ids=position_ids,
+            labels=labels,
+            columns=[columns] if isinstance(columns, str) else columns,
+            window=whole_number("window", window),
+        )
+        return self._then(pack(self._node, packing))
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the next pass. Another loader's workers iterate copies, so there it is needed for a reshuffle."""
-        self._progress.set_epoch(epoch)
-        if self._asked is None:
-            self._asked = torch.zeros(2, dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
-        self._asked[0], self._asked[1] = self._heard + 1, epoch
-        self._heard += 1
+        self._loop.progress.set_epoch(epoch)
+        self._shared_epoch = self._shared_epoch or _SharedEpoch()
+        self._shared_epoch.announce(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position of this dataset's own iteration. Under ``StatefulDataLoader``, save the loader's."""
-        if get_worker_info() and self._progress.finished:  # the epoch goes on in the other workers
-            return dump(self._progress.finished)
-        return self._progress.save(self._fresh)
+        progress = self._loop.progress
+        if get_worker_info() and progress.finished:  # the epoch goes on in the other workers
+            return dump_state(progress.finished)
+        return progress.save(lambda: self._adapter().fresh())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        fresh = self._fresh()
-
-        def adopt(saved: State) -> None:
-            if saved.eras and saved.eras[-1].schedule != fresh.eras[0].schedule and self._part()[1] > 1:
-                raise StateMismatchError("Only a StatefulDataLoader can change a mixture's weights in workers.")
-            self._recipe.adopt(saved, fresh)
-
-        self._progress.load(state, fresh, self._lanes, adopt)
+        """Go on from what ``state_dict`` returned, with the same rank and worker."""
+        self._loop.load(self._adapter(), state)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._asked is not None and int(self._asked[0]) != self._heard:  # in a persistent worker
-            self._heard, epoch = self._asked.tolist()
-            self._progress.set_epoch(epoch)
-        self._progress.begin(counts=bool(get_worker_info()))
+        progress = self._loop.progress
+        if self._shared_epoch and (epoch := self._shared_epoch.take_news()) is not None:
+            progress.set_epoch(epoch)
+        progress.begin(uses_up_epoch=bool(get_worker_info()))
         return self._samples()
 
     def _samples(self) -> Iterator[Any]:
-        progress, (part, parts) = self._progress, self._part()
-        state = progress.fix(self._fresh)
-        self._recipe.prepare(state)
-        counts = consumed(range(part, state.lanes, parts), 1, state.ends, state.position)
-        hosts = Inline(self._recipe)
-        try:
-            runs = Runs(hosts, state, counts, False, self._recipe.policies, self._reports)
+        overtaken = "The dataset was moved or iterated again while this loop was running."
+        hooks = Hooks(self._adapter, overtaken, follows_moves=False)
+        yield from self._loop.batches(self._loop.take_over(), hooks)
 
-            def probe(lane: int, turn: int) -> None:
-                if lane not in state.ends and not runs.get(lane, turn).size:
-                    state.ends[lane] = turn
+    def _adapter(self) -> SampleAdapter:
+        info = get_worker_info()
+        worker = (info.id, info.num_workers) if info else (0, 1)
+        settings = Settings(DataRank(*self._rank)) if self._rank else Settings()
+        return SampleAdapter(self._node, self._lanes, settings, worker)
 
-            for piece in walk(counts, 1, state.ends, probe):
-                [sample] = runs.get(piece.lane, piece.start).payload
-                progress.deliver(1, runs.release([piece]))
-                yield sample
-                if progress.state is not state:
-                    raise RuntimeError("The dataset was moved or iterated again while this loop was running.")
-            progress.finish(runs.finish(counts))
-        finally:
-            hosts.release(idle=False)
-
-    def _part(self) -> tuple[int, int]:
-        (rank, world_size), worker = self._seat or (0, 1), get_worker_info()
-        index, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        return rank + world_size * index, world_size * workers
-
-    def _fresh(self) -> State:
-        state = self._recipe.fresh(self._lanes or LANES_PER_RANK * (self._seat or (0, 1))[1], 1)
-        state.fingerprint[""].append("iterated alone, as part {} of {}".format(*self._part()))
-        return state
-
-    def _then(self, node: Node) -> "StatefulIterableDataset":
+    def _then(self, node: AnyNode) -> "StatefulIterableDataset":
         recipe = copy.copy(self)
-        recipe._reset(node)
+        recipe._start_with(node)
         return recipe
 
-    def _reset(self, node: Node) -> None:
-        self._node, self._recipe = node, Recipe(node, 0)
-        self._progress, self._reports = Progress(node.endless), Reports()
-        self._asked, self._heard = None, 0
+    def _start_with(self, node: AnyNode) -> None:
+        self._node = node
+        self._loop = Loop(node.endless)
+        self._shared_epoch = None
+
+
+class _SharedEpoch:
+    """Carries ``set_epoch`` to the copies of a dataset in another loader's persistent workers."""
+
+    def __init__(self) -> None:
+        self._calls_and_epoch = torch.zeros(2, dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+        self._calls_seen = 0
+
+    def announce(self, epoch: int) -> None:
+        self._calls_seen += 1
+        self._calls_and_epoch[:] = torch.tensor([self._calls_seen, epoch])
+
+    def take_news(self) -> int | None:
+        """The epoch, if this copy has not seen the last call."""
+        calls, epoch = self._calls_and_epoch.tolist()
+        is_new = calls != self._calls_seen
+        self._calls_seen = calls
+        return int(epoch) if is_new else None
 
 
 def mix(sources: Mapping[str, Any], weights: Mapping[Any, Any]) -> StatefulIterableDataset:
@@ -243,14 +258,14 @@ def mix(sources: Mapping[str, Any], weights: Mapping[Any, Any]) -> StatefulItera
 
     The second form changes the weights at a number of samples. A resume may change weights and sources.
     """
-    if not isinstance(sources, Mapping) or not all(isinstance(n, str) and n and BRANCH not in n for n in sources):
-        raise TypeError(f"sources must be a dict by name, and a name is some text without {BRANCH!r}.")
+    if not isinstance(sources, Mapping) or not all(map(_is_source_name, sources)):
+        raise TypeError(f"sources must be a dict by name, and a name is some text without {BRANCH_SEPARATOR!r}.")
     schedule = as_schedule(weights, set(sources))
     recipes = {name: as_recipe(sources[name]) for name in sorted(sources)}
     nodes = {name: each._node if each._node.endless else Repeat(each._node, None) for name, each in recipes.items()}
-    mixed = StatefulIterableDataset(Mix(nodes, schedule, "endless"))
-    mixed._lanes = one("lanes", *(recipe._lanes for recipe in recipes.values()))
-    mixed._seat = one("rank and world size", *(recipe._seat for recipe in recipes.values()))
+    mixed = StatefulIterableDataset(Mix(nodes, schedule))
+    mixed._lanes = agreed("lanes", *(recipe._lanes for recipe in recipes.values()))
+    mixed._rank = agreed("rank and world size", *(recipe._rank for recipe in recipes.values()))
     return mixed
 
 
@@ -258,17 +273,5 @@ def as_recipe(source: Any) -> StatefulIterableDataset:
     return source if isinstance(source, StatefulIterableDataset) else StatefulIterableDataset(source)
 
 
-def seat(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
-    if rank is None and world_size is None:
-        return None
-    if rank is None or world_size is None or positive("rank", rank, 0) >= positive("world_size", world_size):
-        raise ValueError(f"Give both rank and world_size, the first below the second, not {rank} and {world_size}.")
-    return int(rank), int(world_size)
-
-
-def one(what: str, *values: Any) -> Any:
-    """The value that several places may give, or None."""
-    given = set(values) - {None}
-    if len(given) > 1:
-        raise ValueError(f"The {what} are given more than once, as {sorted(given)}. Keep one.")
-    return given.pop() if given else None
+def _is_source_name(name: object) -> bool:
+    return isinstance(name, str) and bool(name) and BRANCH_SEPARATOR not in name

@@ -1,7 +1,9 @@
-"""The errors that users catch, and the way they are warned."""
+"""What users are told when something is wrong: the errors that they catch, warnings, and checks of arguments."""
 
 import warnings
-from collections.abc import Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class StateMismatchError(ValueError):
@@ -16,18 +18,27 @@ class DataError(RuntimeError):
 
     def __init__(self, reason: str, file: str | None = None, row: int | None = None) -> None:
         super().__init__(reason, file, row)
-        self.reason, self.file, self.row = reason, file, row
+        self.reason = reason
+        self.file = file
+        self.row = row
 
     def __str__(self) -> str:
+        if not self.file:
+            return printable(self.reason)
         place = self.file if self.row is None else f"{self.file}, row {self.row}"
-        return printable(f"{place}: {self.reason}" if self.file else self.reason)
+        return printable(f"{place}: {self.reason}")
 
 
 class FetchError(DataError):
     """The bytes did not arrive. They may be sound, so this is never skipped."""
 
 
+def damaged_state(fault: object) -> StateMismatchError:
+    return StateMismatchError(printable(f"The state is damaged: {fault}. Load another checkpoint."))
+
+
 def summary(error: BaseException) -> str:
+    """Another library's exception, short enough to quote."""
     return printable(f"{type(error).__name__}: {error}"[:300])
 
 
@@ -36,22 +47,20 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__
-
-
-def is_network(error: BaseException) -> bool:
-    """Whether another library's exception is about the transport, and not about the data."""
-    clients = ("aiohttp", "botocore", "httpcore", "httpx", "huggingface_hub", "requests", "urllib3")
-    return any(
-        isinstance(link, ConnectionError | TimeoutError | FileNotFoundError | PermissionError)
-        or bool(getattr(link, "errno", None))
-        or type(link).__module__.startswith(clients)
-        for link in causes(error)
-    )
-
-
 def warn(message: str) -> None:
     warnings.warn(f"shardmark: {message}", UserWarning, stacklevel=2)
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """Check an argument. numpy's and torch's integers pass, and booleans do not."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value.__index__())
+
+
+def agreed(what: str, *values: T | None) -> T | None:
+    """The value of a setting that can be given in several places, or None if it is given in none."""
+    given = {value for value in values if value is not None}
+    if len(given) > 1:
+        raise ValueError(f"The {what} are given more than once, as {sorted(given, key=str)}. Keep one.")
+    return given.pop() if given else None

@@ -1,4 +1,4 @@
-"""A check that a loader resumes exactly, for your tests and ours."""
+"""A check that a loader resumes exactly, for your tests and ours. It uses nothing but ``state_dict`` and its twin."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -20,7 +20,8 @@ def assert_resumes(make_loader: Callable[[], Any], *, steps: int = 100, cuts: It
     batches, and ``cuts`` picks the steps to cut at. A second run is restarted at every cut, each from the one before.
     """
     loader = make_loader()
-    states, batches = [json.dumps(loader.state_dict())], []
+    states = [json.dumps(loader.state_dict())]
+    batches = []
     for batch in islice(loader, steps):
         batches.append(batch)
         states.append(json.dumps(loader.state_dict()))
@@ -49,9 +50,8 @@ def assert_resumes(make_loader: Callable[[], Any], *, steps: int = 100, cuts: It
 
 def _same(first: Any, second: Any) -> bool:
     if isinstance(first, Mapping):
-        return (
-            isinstance(second, Mapping) and set(first) == set(second) and all(_same(first[k], second[k]) for k in first)
-        )
+        has_same_keys = isinstance(second, Mapping) and set(first) == set(second)
+        return has_same_keys and all(_same(first[key], second[key]) for key in first)
     if isinstance(first, list | tuple):
         return isinstance(second, list | tuple) and len(first) == len(second) and all(map(_same, first, second))
     try:

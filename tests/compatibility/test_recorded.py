@@ -14,6 +14,8 @@ RUNS = [
     for number, folder in FOLDERS.items()
     for name, entry in recorded(folder).items()
 ]
+WRONG_CURSORS = {(1, "interleave all")}
+"""The release overwrote a saved cursor when an input started again. Such states must resume, and not be made again."""
 pytestmark = pytest.mark.filterwarnings("ignore:shardmark")
 
 
@@ -35,15 +37,14 @@ def test_a_fresh_run_gives_the_recorded_batches_and_states(corpus, number, entry
     assert trace.batches == entry["batches"].split()
     for cut, (state, counts) in entry["cuts"].items():
         assert trace.counts[int(cut) - 1] == counts
-        if not case.gloo:  # there, which cursors of the other ranks a state has depends on timing
+        # On real ranks, which cursors of the others a state has depends on timing.
+        if not case.gloo and (number, entry["case"]) not in WRONG_CURSORS:
             assert detail(trace.states[int(cut) - 1], state) == detail(state, state)
 
 
 @pytest.mark.parametrize(("number", "entry"), RUNS)
 def test_each_recorded_state_goes_on_with_the_recorded_batches(corpus, number, entry):
     """Each runs on past the next cut, so together they cover the whole run."""
-    if entry["case"] == "interleave all":
-        pytest.xfail("a cursor is overwritten when an input starts again")
     case, batches, cuts = CASES[entry["case"]], entry["batches"].split(), list(map(int, entry["cuts"]))
     for cut, following in zip(cuts, [*cuts[1:], None]):
         expected = batches[cut : following and following + 4]

@@ -1,7 +1,7 @@
 """For accelerate. ``accelerator.prepare(loader)`` needs nothing from here."""
 
 from shardmark.integrations import _needs
-from shardmark.loader.accelerated import data_seat
+from shardmark.loader.accelerated import rank_of
 
 with _needs("accelerate"):
     from accelerate import Accelerator
@@ -16,4 +16,4 @@ def data_rank(accelerator: Accelerator) -> dict[str, int]:
 
         loader = StatefulDataLoader(data, batch_size=8, **data_rank(accelerator))
     """
-    return dict(zip(("rank", "world_size"), data_seat(accelerator)))
+    return dict(zip(("rank", "world_size"), rank_of(accelerator)))

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from shardmark.checkpoint.state import State
 from shardmark.integrations import _needs
 from shardmark.loader.loader import StatefulDataLoader
-from shardmark.state import State
 
 with _needs("lightning"):
     from lightning.pytorch import LightningDataModule
@@ -34,8 +34,10 @@ class ResumableDataModule(LightningDataModule):
 
     def __init__(self, train: StatefulDataLoader, val: StatefulDataLoader | None = None) -> None:
         super().__init__()
-        self.train_loader, self.val_loader = train, val
-        self._fetched, self._restored = 0, False  # Lightning fetches one batch more than it has trained on
+        self.train_loader = train
+        self.val_loader = val
+        self._fetched = 0  # Lightning fetches one batch more than it has trained on
+        self._restored = False
         self._first = 0  # the open loop's first batch; Lightning may start a loop, fetch that, and start another
         self._before: State | None = None  # the state in front of the batch fetched last, while a loop is open
         if val is not None:  # Lightning validates if it finds the method
@@ -48,15 +50,17 @@ class ResumableDataModule(LightningDataModule):
         loader, trained = self.train_loader, self._trained()
         if self._before is None or self.trainer is None:
             return {"loader": loader.state_dict(), "batches": trained}
-        state = self._before if self._fetched > trained else loader._known().copy()
+        state = self._before if self._fetched > trained else loader._snapshot()
         limited = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready >= self.trainer.num_training_batches
-        if limited and not loader._progress.endless:  # limit_train_batches has ended this epoch
+        if limited and not loader._endless:  # limit_train_batches has ended this epoch
             state = state.at_start(state.epoch + 1)
         return {"loader": loader._save(state), "batches": trained}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.train_loader.load_state_dict(state_dict["loader"])
-        self._fetched, self._restored, self._before = state_dict["batches"], True, None
+        self._fetched = state_dict["batches"]
+        self._restored = True
+        self._before = None
 
     def _trained(self) -> int:
         return self.trainer.fit_loop.epoch_loop.batch_progress.total.ready if self.trainer else 0
@@ -64,14 +68,16 @@ class ResumableDataModule(LightningDataModule):
     def _training(self) -> Iterator[Any]:
         loader = self.train_loader
         unused = self._before and self._fetched == self._trained() + 1
-        if self._before and unused and (loader._progress.endless or self._fetched == self._first):
+        if self._before and unused and (loader._endless or self._fetched == self._first):
             loader._rewind(self._before)
         if not self._restored:  # after a load, Lightning may ask for batches before it restores its own count
             self._fetched = self._trained()
-        self._restored, before = False, loader._progress.upcoming(loader._fresh, running=False)
+        self._restored = False
         self._first = self._fetched + 1
+        before = loader._upcoming(is_running=False)
         for batch in loader:
-            self._fetched, self._before, before = self._fetched + 1, before, loader._known().copy()
+            self._fetched += 1
+            self._before, before = before, loader._snapshot()
             yield batch
         self._before = None
 
@@ -82,5 +88,5 @@ class ResumableDataModule(LightningDataModule):
         """Always the first epoch from its start, wherever the sanity check or the last validation stopped."""
         loader = self.val_loader
         assert loader is not None
-        loader._rewind(loader._known().at_start(0))
+        loader._rewind(loader._snapshot().at_start(0))
         return iter(loader)

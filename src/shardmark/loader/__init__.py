@@ -1,1 +1,1 @@
-"""Delivery: workers, ranks, and a feed for each kind of dataset."""
+"""``StatefulDataLoader``, and an adapter for each kind of dataset that it takes."""

@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
+from shardmark.checkpoint.state import State
 from shardmark.errors import printable
-from shardmark.host import Host
-from shardmark.lanes import UNNAMED, Recipe
-from shardmark.node import Lane, Node, Shuffling
-from shardmark.order import consumed
-from shardmark.sources.source import Source
+from shardmark.pipeline.context import ProcessContext
+from shardmark.pipeline.lane import Lane, Shuffling
+from shardmark.pipeline.node import AnyNode
+from shardmark.readers.source import Source
+from shardmark.runtime.adapter import Settings
+from shardmark.runtime.lookup import UNNAMED
+from shardmark.runtime.recipe import Recipe
 from shardmark.stages.shuffle import Shuffle
 from shardmark.stages.tokenize import Tokenize
-from shardmark.state import State
 
 _RESUME = {
     "seeking": "seeks, and reads again one window and {places} pieces of files a lane",
@@ -21,39 +23,35 @@ _RESUME = {
 }
 
 
-def stream(recipe: Recipe, state: State, world_size: int, lanes: list[int], workers: int) -> dict[str, Any]:
-    """Reads one piece of each source, to learn the size of its rows."""
-    sources, memory = {}, 0
-    with closing(Host([], recipe.locate)) as host:
+def stream(recipe: Recipe, state: State, settings: Settings, lanes: list[int]) -> dict[str, Any]:
+    """The plan of a rank that reads these lanes. It reads one piece of each source, to learn the size of its rows."""
+    sources = {}
+    lane_bytes = 0
+    with closing(ProcessContext([], recipe.origins)) as context:
         for number, ((name, source), shuffling) in enumerate(zip(recipe.sources, _shufflings(recipe.root))):
-            lane = Lane(host, 0, state.lanes, state.run, recipe.seed, (0,), name, number, shuffling=shuffling)
+            lane = Lane(context, 0, state.lanes, state.run, recipe.seed, (0,), name, number, shuffling=shuffling)
             places = len(source.deal(lane).places(0))
-            piece, row = source.sample(lane)
-            memory += len(lanes) * (2 * places * piece + row * (shuffling.buffer_size if shuffling else 0))
-            sources[name or UNNAMED] = {
-                "format": source.kind,
-                "files": len(source.files),
-                "bytes": sum(file.size for file in source.files),
-                "read by": source.access(),
-                "stages": state.fingerprint[name][1:],
-                "resume": _RESUME[source.access()].format(places=places),
-            }
-    counts = consumed(range(state.lanes), state.run, state.ends, state.known)
-    forward = sum(counts[lane] - (state.cursors[lane].count if lane in state.cursors else 0) for lane in lanes)
-    encoders = sorted({node.encoder.name for _, node in recipe.root.nodes() if isinstance(node, Tokenize)})
-    return {
-        "sources": sources,
-        **({} if "" in dict(recipe.sources) else {"stages": state.fingerprint[""]}),
-        **({"encoders": encoders} if encoders else {}),
+            piece_bytes, row_bytes = source.sample(lane)
+            lane_bytes += 2 * places * piece_bytes + row_bytes * (shuffling.buffer_size if shuffling else 0)
+            sources[name or UNNAMED] = _source_plan(source, state.fingerprint[name][1:], places)
+
+    plan: dict[str, Any] = {"sources": sources}
+    if "" not in dict(recipe.sources):
+        plan["stages"] = state.fingerprint[""]
+    if encoders := {node.encoder.name for node in recipe.root.find(Tokenize)}:
+        plan["encoders"] = sorted(encoders)
+    counts = state.lane_counts()
+    behind = sum(counts[lane] - (state.cursors[lane].count if lane in state.cursors else 0) for lane in lanes)
+    return plan | {
         "endless": recipe.root.endless,
         "lanes": state.lanes,
         "run length": state.run,
-        "ranks": world_size,
+        "ranks": settings.rank.world_size,
         "lanes per rank": len(lanes),
-        "lanes per worker": -(-len(lanes) // max(1, workers)),
-        "repeated reads (1 is none)": round(len(lanes) * world_size / state.lanes, 2),
-        "expected memory per rank (MB)": round(memory / 1e6, 1),
-        "samples to fast-forward at a resume": forward + state.position - state.known,
+        "lanes per worker": -(-len(lanes) // max(1, settings.num_workers)),
+        "repeated reads (1 is none)": round(len(lanes) * settings.rank.world_size / state.lanes, 2),
+        "expected memory per rank (MB)": round(len(lanes) * lane_bytes / 1e6, 1),
+        "samples to fast-forward at a resume": behind + state.position - state.known,
     }
 
 
@@ -78,7 +76,19 @@ def render(plan: Mapping[str, Any], indent: str = "") -> str:
     return "\n".join(filter(None, lines))
 
 
-def _shufflings(node: Node, above: Shuffling | None = None) -> list[Shuffling | None]:
+def _source_plan(source: Source, stages: list[str], places: int) -> dict[str, Any]:
+    reader = source.reader
+    return {
+        "format": reader.kind,
+        "files": len(reader.files),
+        "bytes": sum(file.size for file in reader.files),
+        "read by": reader.access(),
+        "stages": stages,
+        "resume": _RESUME[reader.access()].format(places=places),
+    }
+
+
+def _shufflings(node: AnyNode, above: Shuffling | None = None) -> list[Shuffling | None]:
     """For each source, the nearest shuffle above it."""
     if isinstance(node, Source):
         return [above]

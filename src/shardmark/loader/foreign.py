@@ -1,213 +1,197 @@
-"""The feed of any other torch iterable. Each worker's copy is a lane, and its own ``state_dict`` is the cursor.
+"""The adapter of any other torch iterable. Each worker's copy of it is a lane.
 
-Whether it splits itself is found by comparing how its copies begin, and then kept in the state.
+Whether it splits itself, by worker and by rank, is found by comparing how its copies begin. The state keeps that.
 """
 
-import hashlib
+import copy
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
-from torch.utils.data import DataLoader, get_worker_info
+from shardmark.checkpoint.cursor import require
+from shardmark.checkpoint.state import State
+from shardmark.loader.adapter import LoaderAdapter
+from shardmark.loader.foreign_reader import SAME_AS_FIRST, ForeignReader, parse_own_state
+from shardmark.order.seeds import derive_seed
+from shardmark.order.topology import Topology
+from shardmark.pipeline.origins import Origin, Tag
+from shardmark.runtime.adapter import Iteration, Settings, Step
+from shardmark.runtime.delivery import Delivery, Ending
+from shardmark.runtime.jobs import Executor, InlineExecutor
+from shardmark.runtime.reports import Reports
+from shardmark.runtime.runs import RunBuffer
+from shardmark.runtime.workers import WorkerPool
 
-from shardmark.errors import StateMismatchError
-from shardmark.lanes import Job, Run
-from shardmark.loader import plain
-from shardmark.loader.delivery import Delivery
-from shardmark.loader.feed import Collator, Feed, Pass, Step, align
-from shardmark.loader.ranks import Seat
-from shardmark.loader.wire import dumps
-from shardmark.loader.worker import Info
-from shardmark.order import Topology, consumed
-from shardmark.origins import Origin, Tag
-from shardmark.randomness import derive, seeded
-from shardmark.runs import Runs
-from shardmark.state import Cursor, State
-
-
-@dataclass(frozen=True)
-class _Iterate:
-    dataset: Any
-    collator: Collator
-    salt: int  # the rank, if we were told that the ranks' copies differ
-
-    def __call__(self, job: Job) -> Iterator[Run]:
-        state, [(lane, start)] = job.state, job.starts.items()
-        cursor, news = state.cursors.get(lane), list[str | None]()
-        saved = plain.decode(cursor.mark) if cursor and cursor.mark else None
-        count = cursor.count if cursor and saved else 0
-        with seeded(derive(self.collator.seed, state.epoch, self.salt)):
-            align(self.dataset, state.epoch, derive(self.collator.seed, self.salt))
-            if saved and saved[0] is not None:
-                self.dataset.load_state_dict(saved[0])
-            samples = iter(self.dataset)
-            if saved and saved[1] is not None:
-                samples.load_state_dict(saved[1])
-        if count < start:
-            news.append("The iterable has no state to resume from, and is replayed. Give it state_dict methods.")
-        while True:
-            # All copies begin under one seed, so that one that shuffles and then splits itself covers the data.
-            with seeded(derive(self.collator.seed, state.epoch, self.salt, count and lane, count)):
-                taken = list(islice(samples, state.run))
-            first, count = count, count + len(taken)
-            if first < start and len(taken) < state.run:
-                raise StateMismatchError(f"The iterable ends after {count} samples, and the state has it at {start}.")
-            if first >= start:
-                sign = None if first else _sign(taken, lane)
-                whole = len(taken) == state.run
-                payload = self.collator(taken, state.epoch, lane, first) if whole else taken
-                cursor = Cursor(count, self._snapshot(samples, news))
-                yield Run(lane, first, len(taken), payload, whole, [], cursor, (), tuple(news), sign)
-                news = []
-            if len(taken) < state.run:
-                return
-
-    def _snapshot(self, samples: Any, news: list[str | None]) -> Any:
-        owners: Any = (self.dataset, None if samples is self.dataset else samples)
-        states = [owner.state_dict() if hasattr(owner, "load_state_dict") else None for owner in owners]
-        try:
-            return plain.encode(states) if any(state is not None for state in states) else None
-        except TypeError as error:
-            news.append(f"The iterable's state holds a {error}, which is not plain data, so a resume replays it.")
-            return None
+# The state's findings, each a list of one number.
+_RANK = "rank"  # that saved it
+_DISTINCT_LANES = "lanes"  # how many workers have data of their own
+_WE_SPLIT = "stride"  # 1 if all ranks have the same data, and each keeps its own batches of it
 
 
-def _sign(samples: list[Any], lane: int) -> str:
-    if lane and get_worker_info() and not Info.asked:
-        return ""  # it cannot have split itself
-    try:
-        return hashlib.blake2b(dumps(samples), digest_size=8).hexdigest()
-    except Exception:
-        return repr(samples)[:1000]
+class ForeignAdapter(LoaderAdapter):
+    """``sharded`` says whether the iterable splits itself by rank. None means that we find out."""
 
-
-class Foreign(Feed):
-    """``facts["lanes"]`` holds the number of workers that have data of their own, and ``facts["stride"]`` whether we
-    split it over the ranks."""
-
-    def __init__(self, loader: DataLoader[Any], seat: Seat, seed: int, sharded: bool | None) -> None:
-        super().__init__(loader, seat, seed)
-        self.sharded = sharded if seat.world_size > 1 else False
-        self.work = _Iterate(self.dataset, self.collator, seat.rank if self.sharded else 0)
+    def __init__(self, dataset: Any, settings: Settings, sharded: bool | None) -> None:
+        super().__init__(dataset, settings)
+        self._rank, self._world_size, _ = settings.rank
+        self._sharded = sharded if self._world_size > 1 else False
+        self._salt = self._rank if self._sharded else 0
+        self.work = ForeignReader(dataset, settings.collator, self._salt)
 
     def fresh(self) -> State:
-        topology = f"num_workers={self.workers}, batch_size={self.batch_size}, world_size={self.seat.world_size}"
-        lines = [f"the iterable {type(self.dataset).__name__}", topology, f"seed={self.seed}"]
-        facts = {"rank": [self.seat.rank]} | ({} if self.sharded is None else {"stride": [int(not self.sharded)]})
-        return State(lanes=max(1, self.workers), run=self.batch_size, fingerprint={"": lines}, facts=facts)
+        workers, batch_size = self.settings.num_workers, self.settings.batch_size
+        lines = [
+            f"the iterable {type(self.dataset).__name__}",
+            f"num_workers={workers}, batch_size={batch_size}, world_size={self._world_size}",
+            f"seed={self.settings.seed}",
+        ]
+        findings = {_RANK: [self._rank]}
+        if self._sharded is not None:
+            findings[_WE_SPLIT] = [int(not self._sharded)]
+        return State(lanes=max(1, workers), run=batch_size, fingerprint={"": lines}, findings=findings)
 
     def adopt(self, saved: State, fresh: State) -> None:
-        if saved.facts["rank"] != [self.seat.rank] and not self._strides(saved):  # only its step holds for this rank
-            saved.position, saved.known, saved.ends, saved.cursors = saved.step * self.batch_size, 0, {}, {}
-            saved.facts.pop("lanes", None)
-        saved.facts["rank"] = [self.seat.rank]
+        has_shape = _RANK in saved.findings and all(len(finding) == 1 for finding in saved.findings.values())
+        require(has_shape and _distinct_lanes(saved) in (1, saved.lanes), "it does not say how the iterable splits")
+        fits = (saved.lanes, saved.run) == (fresh.lanes, fresh.run) and not saved.weight_changes
+        require(fits, "its lanes do not fit the loader's workers and batches")
+        for cursor in saved.cursors.values():
+            require(cursor.count % saved.run == 0 or saved.ends, "a cursor lies within a batch")
+            parse_own_state(cursor)
+        if saved.findings[_RANK] != [self._rank] and not _we_split(saved):  # only its step holds for this rank
+            saved.position = saved.step * self.settings.batch_size
+            saved.known, saved.ends, saved.cursors = 0, {}, {}
+            saved.findings.pop(_DISTINCT_LANES, None)
+        saved.findings[_RANK] = [self._rank]
 
     def step_size(self, state: State) -> int:
-        return self.batch_size * (self.seat.world_size if self._strides(state) else 1)
+        return self.settings.batch_size * (self._world_size if _we_split(state) else 1)
 
     def worker_seed(self, state: State) -> int:
-        return derive(self.seed, state.epoch, self.seat.rank if self.sharded else 0) >> 2
+        return derive_seed(self.settings.seed, state.epoch, self._salt) >> 2
 
-    def plan(self, state: State) -> list[str]:
-        return [f"epoch {state.epoch}, step {state.step}", f"sharded={self.sharded}"]
+    def shared_settings(self, state: State) -> list[str]:
+        return [f"epoch {state.epoch}, step {state.step}", f"sharded={self._sharded}"]
 
     def length(self) -> int:
-        steps, rest = divmod(len(self.dataset), self.batch_size * (1 if self.sharded else self.seat.world_size))
-        return steps + bool(rest and not self.drop_last)
+        return self.count_steps(len(self.dataset), 1 if self._sharded else self._world_size)
+
+    def peek_executor(self, state: State, reports: Reports) -> Executor:
+        if self.settings.num_workers:
+            return WorkerPool(self, state, reports, persistent=False)
+        return InlineExecutor(copy.deepcopy(self.work))
 
     def provenance(self, tags: list[Tag]) -> list[list[Origin]]:
         raise TypeError(f"A {type(self.dataset).__name__} does not tell where its samples come from.")
 
     def explain(self, state: State) -> dict[str, Any]:
-        own = hasattr(self.dataset, "load_state_dict")
+        has_state = hasattr(self.dataset, "load_state_dict")
         return {
             "data": state.fingerprint[""],
-            "read by": "its own state_dict" if own else "replaying",
-            "repeated reads (1 is none)": self.seat.world_size if self._strides(state) else 1,
-            "resume": "on the same topology only" + ("" if own else "; replays the epoch"),
+            "read by": "its own state_dict" if has_state else "replaying",
+            "repeated reads (1 is none)": self._world_size if _we_split(state) else 1,
+            "resume": "on the same topology only" + ("" if has_state else "; replays the epoch"),
         }
 
-    def steps(self, turn: Pass) -> Generator[Step, None, None]:
-        state = turn.state
-        state.ends |= dict.fromkeys(range(state.facts.get("lanes", [state.lanes])[0], state.lanes), 0)
-        counts = consumed(range(state.lanes), state.run, state.ends, state.known)
-        runs = Runs(turn.hosts, state, counts, True, {}, turn.reports)
-        if not state.known:
-            self._inspect(turn, runs)
-        strides = self._strides(state)
-        rank, world_size = self.seat[:2] if strides else (0, 1)
-        topology = Topology(1, state.run, world_size, self.batch_size)  # one lane: batches go to the ranks in turn
-        steps = Delivery(turn, runs, counts, topology, rank, self.collator).steps("looking", self.drop_last)
-        yield from steps if strides else self._in_step(turn, steps)
-        total = sum(state.ends.values())
-        if hasattr(self.dataset, "__len__") and strides and total != (length := _length(self.dataset, total)):
-            if not turn.reports.counts["wrong_lengths"]:
-                turn.reports.once(
-                    f"The iterable's __len__ is wrong: it says {length}, and an epoch gave {total} samples. "
-                    "All were delivered and nothing was skipped, but len(loader) is wrong too."
-                )
-            turn.reports.counts["wrong_lengths"] += 1
+    def steps(self, iteration: Iteration) -> Generator[Step, None, None]:
+        state = iteration.state
+        _end_copies(state)
+        runs = RunBuffer(iteration.executor, state, state.lane_counts(), iteration.reports, {}, collates=True)
+        if not state.known and _DISTINCT_LANES not in state.findings:
+            self._compare_workers(iteration, runs)
+        if not state.known and _WE_SPLIT not in state.findings:
+            self._compare_ranks(iteration, runs)
 
-    def _strides(self, state: State) -> bool:
-        return bool(state.facts.get("stride", [1])[0])
+        rank, world_size = (self._rank, self._world_size) if _we_split(state) else (0, 1)
+        topology = Topology(1, state.run, world_size, self.settings.batch_size)  # as one lane: ranks take turns
+        steps = Delivery(iteration, runs, topology, rank, self.settings).steps(Ending.LOOKING)
+        if _we_split(state):
+            yield from steps
+            self._check_length(sum(state.ends.values()), iteration.reports)
+        else:
+            yield from self._in_step(iteration, steps) if iteration.coordinator else steps
 
-    def _inspect(self, turn: Pass, runs: Runs) -> None:
-        state = turn.state
-        if "lanes" not in state.facts:
-            first, *others = (runs.get(lane, 0) for lane in range(state.lanes))
-            alike = bool(others) and all(run.sign in ("", first.sign) for run in others)
-            state.facts["lanes"] = [1 if alike else state.lanes]
-            if alike:
-                state.ends |= dict.fromkeys(range(1, state.lanes), 0)
-                turn.reports.once(
-                    "Every worker's copy of the iterable gives the same rows, so only the first worker is used. "
-                    "Split it by torch.utils.data.get_worker_info() to use them all."
-                )
-        if "stride" in state.facts:
+    def _compare_workers(self, iteration: Iteration, runs: RunBuffer) -> None:
+        state = iteration.state
+        first, *others = (runs.get(lane, 0).signature for lane in range(state.lanes))
+        are_alike = bool(others) and all(signature in (SAME_AS_FIRST, first) for signature in others)
+        state.findings[_DISTINCT_LANES] = [1 if are_alike else state.lanes]
+        if are_alike:
+            _end_copies(state)
+            iteration.reports.warn_once(
+                "Every worker's copy of the iterable gives the same rows, so only the first worker is used. "
+                "Split it by torch.utils.data.get_worker_info() to use them all."
+            )
+
+    def _compare_ranks(self, iteration: Iteration, runs: RunBuffer) -> None:
+        coordinator, warn = iteration.coordinator, iteration.reports.warn_once
+        if coordinator is None:
+            warn("Without a process group we assume that all ranks' iterables are alike: pass sharded=.")
             return
-        if not turn.meeting:
-            turn.reports.once("Without a process group we assume that all ranks' iterables are alike: pass sharded=.")
-            return
-        turn.meeting.tell({self.seat.rank: runs.get(0, 0).sign})
-        alike = len(set(turn.meeting.hear("to begin its iterable").values())) == 1
-        state.facts["stride"] = [int(alike)]
-        turn.reports.once(
-            "The iterable begins alike on all ranks, so each reads all of it and keeps its own batches. "
-            "Pass sharded=False to confirm that, or split it by rank and pass sharded=True."
-            if alike
-            else "The iterable begins differently on the ranks, so we assume that it splits itself. If it does not, "
-            "every row is delivered on every rank: seed it, and pass sharded=False. Pass sharded=True to confirm."
-        )
+        coordinator.tell({self._rank: runs.get(0, 0).signature})
+        are_alike = len(set(coordinator.hear("to begin its iterable").values())) == 1
+        iteration.state.findings[_WE_SPLIT] = [int(are_alike)]
+        if are_alike:
+            warn(
+                "The iterable begins alike on all ranks, so each reads all of it and keeps its own batches. "
+                "Pass sharded=False to confirm that, or split it by rank and pass sharded=True."
+            )
+        else:
+            warn(
+                "The iterable begins differently on the ranks, so we assume that it splits itself. If it does not, "
+                "every row is delivered on every rank: seed it, and pass sharded=False. Pass sharded=True to confirm."
+            )
 
-    def _in_step(self, turn: Pass, steps: Iterator[Step]) -> Iterator[Step]:
+    def _check_length(self, samples: int, reports: Reports) -> None:
+        try:
+            length = len(self.dataset)
+        except (TypeError, NotImplementedError):
+            return
+        if length != samples:
+            reports.warn_once(
+                f"The iterable's __len__ is wrong: it says {length}, and an epoch gave {samples} samples. "
+                "All were delivered and nothing was skipped, but len(loader) is wrong too.",
+                topic="wrong length",
+            )
+
+    def _in_step(self, iteration: Iteration, steps: Iterator[Step]) -> Iterator[Step]:
         """A rank whose own part has run out repeats its last batch, until all have."""
-        last = None
-        while turn.meeting:
+        coordinator = iteration.coordinator
+        assert coordinator
+        repeat = None
+        while True:
             step = next(steps, None)
-            turn.meeting.tell({self.seat.rank: step.real if step else 0})
-            sizes = turn.meeting.hear("to fetch its next batch").values()
+            coordinator.tell({self._rank: step.samples if step else 0})
+            sizes = list(coordinator.hear("to fetch its next batch").values())
             if not any(sizes):
                 return
-            last = step or (last and last._replace(size=0, cursors={})) or self._first(turn)
             if not all(sizes):
-                turn.reports.once("The ranks' iterables differ in length, so the shorter ones repeat a batch.")
-            yield last._replace(real=sum(sizes), padding=self.batch_size * sum(not size for size in sizes))
-        yield from steps
+                iteration.reports.warn_once(
+                    "The ranks' iterables differ in length, so the shorter ones repeat a batch."
+                )
+            step = step or repeat or self._first_batch(iteration)
+            repeat = step._replace(advance=0, cursors={})
+            yield step._replace(samples=sum(sizes), padding=self.settings.batch_size * sizes.count(0))
 
-    def _first(self, turn: Pass) -> Step:
+    def _first_batch(self, iteration: Iteration) -> Step:
         """A batch to repeat, for a rank that resumes with nothing left."""
-        state = turn.state.at_start(turn.state.epoch)
-        turn.hosts.release(idle=False)
-        run = Runs(turn.hosts, state, {0: 0}, True, {}, turn.reports).get(0, 0)
-        turn.idle = False
+        state = iteration.state.at_start(iteration.state.epoch)
+        iteration.executor.release(is_idle=False)
+        iteration.is_idle = False
+        run = RunBuffer(iteration.executor, state, {0: 0}, iteration.reports, {}, collates=True).get(0, 0)
         if not run.size:
-            raise RuntimeError(f"The iterable of rank {self.seat.rank} is empty, and those of other ranks are not.")
-        return Step(run.payload if run.collated else self.collator(run.payload, state.epoch, 0, 0), [], 0, 0, 0, {})
+            raise RuntimeError(f"The iterable of rank {self._rank} is empty, and those of other ranks are not.")
+        batch = run.payload if run.is_collated else self.settings.collator(run.payload, state.epoch, 0, 0)
+        return Step(batch, [], 0, 0, 0, {})
 
 
-def _length(dataset: Any, otherwise: int) -> int:
-    try:
-        return len(dataset)
-    except (TypeError, NotImplementedError):
-        return otherwise
+def _we_split(state: State) -> bool:
+    return bool(state.findings.get(_WE_SPLIT, [1])[0])
+
+
+def _distinct_lanes(state: State) -> int:
+    return state.findings.get(_DISTINCT_LANES, [state.lanes])[0]
+
+
+def _end_copies(state: State) -> None:
+    """Lanes that only repeat the first count as empty."""
+    state.ends |= dict.fromkeys(range(_distinct_lanes(state), state.lanes), 0)

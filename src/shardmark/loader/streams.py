@@ -1,123 +1,97 @@
-"""The feed of our own recipes."""
+"""The adapter of our own recipes. It decides which lanes a rank reads, and warns where that will be slow."""
 
 import math
-from collections.abc import Generator
-from functools import partial
+from collections.abc import Generator, Iterator
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import torch
-from torch.utils.data import DataLoader, default_collate
-
-from shardmark.blocks import Block, tensor_columns, tensor_rows
-from shardmark.dataset import LANES_PER_RANK
+from shardmark.checkpoint.state import State
 from shardmark.errors import DataError
-from shardmark.lanes import Recipe
 from shardmark.loader import explain
-from shardmark.loader.delivery import Delivery
-from shardmark.loader.feed import Collator, Feed, Pass, Step
-from shardmark.loader.ranks import Seat
-from shardmark.node import Lane
-from shardmark.order import Topology, consumed
-from shardmark.origins import Origin
-from shardmark.runs import Reports, Runs
-from shardmark.state import State
+from shardmark.loader.adapter import LoaderAdapter
+from shardmark.order.topology import Topology
+from shardmark.runtime.adapter import Iteration, Step
+from shardmark.runtime.delivery import Delivery, Ending
+from shardmark.runtime.recipe_adapter import RecipeAdapter
+from shardmark.runtime.runs import RunBuffer
 
 
-class Streams(Feed):
-    def __init__(self, loader: DataLoader[Any], seat: Seat, seed: int) -> None:
-        super().__init__(loader, seat, seed)
-        self.work = self.recipe = Recipe(self.dataset._node, seed, partial(_collate, self.collator))
-        self.lanes, self.endless = self.dataset._lanes, self.recipe.root.endless
-
-    def fresh(self) -> State:
-        return self.recipe.fresh(self.lanes or LANES_PER_RANK * self.seat.world_size, self.batch_size)
-
-    def adopt(self, saved: State, fresh: State) -> None:
-        self.recipe.adopt(saved, fresh)
-
-    def prepare(self, state: State) -> None:
-        self.recipe.prepare(state)
-
-    def locate(self, code: int) -> Origin:
-        return self.recipe.locate(code)
-
+class StreamAdapter(RecipeAdapter, LoaderAdapter):
     def length(self) -> int:
         raise TypeError("A stream has no len(): its rows are not counted ahead. Train for a number of steps.")
 
     def explain(self, state: State) -> dict[str, Any]:
         self.prepare(state)
-        lanes = self._read_lanes(self._topology(state), self.seat.group is not None)
-        return explain.stream(self.recipe, state, self.seat.world_size, lanes, self.workers)
+        lanes = self._lanes_to_read(state, self._ending(has_peers=self.settings.rank.group is not None))
+        return explain.stream(self.recipe, state, self.settings, lanes)
 
-    def steps(self, turn: Pass) -> Generator[Step, None, None]:
-        state, topology = turn.state, self._topology(turn.state)
-        counts = consumed(range(state.lanes), state.run, state.ends, state.known)
-        lanes = self._read_lanes(topology, turn.meeting is not None)
-        self._warn(turn.reports, state, topology, {lane: counts[lane] for lane in lanes})
-        turn.shared = [lane for lane in lanes if topology.owner(lane) == self.seat.rank]
-        collates = self.batch_size == state.run and state.position % state.run == 0
-        starts = {lane: counts[lane] for lane in lanes}
-        runs = Runs(turn.hosts, state, starts, collates, self.recipe.policies, turn.reports)
-        ending = "never" if self.endless else "voting" if turn.meeting else "looking"
-        yield from Delivery(turn, runs, counts, topology, self.seat.rank, self.collator).steps(ending, self.drop_last)
-        if not any(state.ends.values()) and any(t.faults for c in turn.final.values() for t in c.totals.values()):
+    def steps(self, iteration: Iteration) -> Generator[Step, None, None]:
+        state, rank = iteration.state, self.settings.rank.rank
+        topology = self._topology(state)
+        ending = self._ending(has_peers=iteration.coordinator is not None)
+        all_counts = state.lane_counts()
+        counts = {lane: all_counts[lane] for lane in self._lanes_to_read(state, ending)}
+        for message in self._warnings(state, counts):
+            iteration.reports.warn_once(message)
+
+        iteration.owned_lanes = [lane for lane in counts if topology.owner(lane) == rank]
+        batches_are_runs = self.settings.batch_size == state.run and state.position % state.run == 0
+        runs = RunBuffer(iteration.executor, state, counts, iteration.reports, self.recipe.policies, batches_are_runs)
+        yield from Delivery(iteration, runs, topology, rank, self.settings).steps(ending)
+
+        faults = (totals.faults for cursor in iteration.last_cursors.values() for totals in cursor.totals.values())
+        if not any(state.ends.values()) and any(faults):
             raise DataError("Everything in the data was bad and skipped. The log names each fault.")
 
     def _topology(self, state: State) -> Topology:
-        return Topology(state.lanes, state.run, self.seat.world_size, self.batch_size, state.position)
+        return Topology(state.lanes, state.run, self.settings.rank.world_size, self.settings.batch_size, state.position)
 
-    def _read_lanes(self, topology: Topology, talks: bool) -> list[int]:
-        return topology.lanes_of(self.seat.rank) if self.endless or talks else list(range(topology.lanes))
+    def _ending(self, has_peers: bool) -> Ending:
+        if self.recipe.root.endless:
+            return Ending.NEVER
+        return Ending.VOTING if has_peers else Ending.LOOKING
 
-    def _warn(self, reports: Reports, state: State, topology: Topology, counts: dict[int, int]) -> None:
-        world_size, lanes, run = self.seat.world_size, state.lanes, state.run
-        if world_size > 1 and not self.endless and self.seat.group is None:
-            reports.once(
+    def _lanes_to_read(self, state: State, ending: Ending) -> list[int]:
+        if ending is Ending.LOOKING:
+            return list(range(state.lanes))
+        return self._topology(state).lanes_of(self.settings.rank.rank)
+
+    def _warnings(self, state: State, counts: dict[int, int]) -> Iterator[str]:
+        """``counts`` has the lanes that this rank reads."""
+        _, world_size, group = self.settings.rank
+        if world_size > 1 and not self.recipe.root.endless and group is None:
+            yield (
                 f"Without a process group, each of the {world_size} ranks reads all of a finite stream, to end it in "
                 "step. Call torch.distributed.init_process_group first, or use repeat(None)."
             )
-        elif not topology.divides and len(counts) * world_size > lanes:
-            sizes = {n for low in range(1, math.isqrt(lanes) + 1) if lanes % low == 0 for n in (low, lanes // low)}
-            reports.once(
-                f"{world_size} ranks with batch_size={self.batch_size} do not divide {lanes} lanes with runs of {run}, "
-                f"so the data is read {len(counts) * world_size / lanes:.3g} times over. The order is kept. The "
-                f"nearest topology that reads it once: {min(sizes, key=lambda n: (abs(n - world_size), n))} ranks "
-                f"with batch_size={max(1, round(self.batch_size / run)) * run}; or start a run with other lanes=."
+        elif not self._topology(state).divides and len(counts) * world_size > state.lanes:
+            yield _repeated_reads(self._topology(state), len(counts))
+        if self.settings.num_workers > len(counts):
+            yield (
+                f"This rank has {len(counts)} lanes, so of its {self.settings.num_workers} workers some idle. "
+                "Raise lanes=."
             )
-        if self.workers > len(counts):
-            reports.once(
-                f"This rank has {len(counts)} lanes, so of its {self.workers} workers some idle. Raise lanes=."
-            )
-        if any(lane not in state.cursors and state.ends.get(lane) != n > run for lane, n in counts.items()):
-            reports.once(
+        live = [lane for lane, count in counts.items() if count > state.run and count != state.ends.get(lane)]
+        if any(lane not in state.cursors for lane in live):
+            yield (
                 "Some lanes have no cursor at or before the position, and are replayed from the start of the epoch. "
                 "That is exact, but slow. A checkpoint nearer by, or merge_states over all ranks' states, avoids it."
             )
         for name, source in self.recipe.sources:
-            if state.position and source.access() == "replaying":
-                reports.once(
+            if state.position and source.reader.access() == "replaying":
+                yield (
                     f"{f'Source {name!r}' if name else 'The stream'} is read through datasets, so a resume replays "
                     "its current shards. Parquet and JSON Lines seek, unless skip or take follows a filter or shuffle."
                 )
 
 
-def _collate(collator: Collator, lane: Lane, block: Block, start: int) -> Any:
-    """What ``default_collate`` would make of the rows, straight from the columns where that is possible."""
-    if block.columnar and collator.batched and collator.function is default_collate:
-        if block.decode is tensor_rows:
-            return tensor_columns(block.data)
-        if block.decode is None and not any(column.null_count for column in block.data.columns):
-            try:
-                return dict(zip(block.data.column_names, map(_collate_column, block.data.columns)))
-            except UnicodeDecodeError:  # the rows will say which one it is
-                pass
-    return collator(lane.rows(block), int(lane.key[0]), lane.index, start)
-
-
-def _collate_column(column: pa.ChunkedArray) -> Any:
-    if pa.types.is_signed_integer(column.type) or pa.types.is_floating(column.type):
-        return torch.from_numpy(column.to_numpy().astype(np.float64 if pa.types.is_floating(column.type) else np.int64))
-    values = column.to_pylist()
-    return values if isinstance(values[0], str) else default_collate(values)
+def _repeated_reads(topology: Topology, lanes_read: int) -> str:
+    lanes, run, world_size = topology.lanes, topology.run, topology.world_size
+    small_divisors = [size for size in range(1, math.isqrt(lanes) + 1) if lanes % size == 0]
+    divisors = small_divisors + [lanes // size for size in small_divisors]
+    nearest = min(divisors, key=lambda size: (abs(size - world_size), size))
+    return (
+        f"{world_size} ranks with batch_size={topology.batch_size} do not divide {lanes} lanes with runs of {run}, "
+        f"so the data is read {lanes_read * world_size / lanes:.3g} times over. The order is kept. The "
+        f"nearest topology that reads it once: {nearest} ranks "
+        f"with batch_size={max(1, round(topology.batch_size / run)) * run}; or start a run with other lanes=."
+    )

@@ -1,1 +1,1 @@
-"""What happens to rows on their way down a lane. Stages save positions, never contents."""
+"""What a recipe does to rows, one stage a file. ``pipeline.node`` has their protocol."""

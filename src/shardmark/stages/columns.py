@@ -1,62 +1,68 @@
-"""Selecting, removing and renaming columns. Sources learn what is wanted, and read no more."""
+"""Selects, removes and renames columns. Sources learn what is wanted, and read no more."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from shardmark.blocks import Block
-from shardmark.node import Blocks, Lane, Node, Stage
+from shardmark.pipeline.block import Block, no_rows
+from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.node import AnyNode, BlockStage
 
 
-class Columns(Stage):
+class Columns(BlockStage):
     """``names`` gives a column its new name, or None to remove it. ``only`` removes all that it does not name."""
 
-    def __init__(self, parent: Node, label: str, names: Mapping[str, str | None], only: bool = False) -> None:
+    def __init__(self, parent: AnyNode, label: str, names: Mapping[str, str | None], only: bool = False) -> None:
         super().__init__(parent, label)
-        self.names, self.only = names, only
+        self.names = names
+        self.only = only
 
-    def inner(self, cursor: Any) -> Any:
-        return cursor
+    def input_lane(self, lane: Lane) -> Lane:
+        return replace(lane, wants=partial(self._is_wanted, lane))
 
-    def open(self, lane: Lane, cursor: Any) -> Blocks:
-        def wants(column: str) -> bool:
-            name = self.names.get(column, None if self.only else column)
-            return name is not None and lane.wants(name)
+    def converter(self, lane: Lane) -> Callable[[Block], Block]:
+        needed = [column for column in self.names if self._is_wanted(lane, column)]
+        return partial(self._convert, lane, needed)
 
-        blocks = self.parent.open(replace(lane, wants=wants), cursor)
-        needed = [column for column in self.names if wants(column)]
-        return ((self._apply(lane, block, needed), after) for block, after in blocks)
+    def _is_wanted(self, lane: Lane, column: str) -> bool:
+        new_name = self.names.get(column, None if self.only else column)
+        return new_name is not None and lane.wants(new_name)
 
-    def _apply(self, lane: Lane, block: Block, needed: list[str]) -> Block:
-        def renamed(columns: Mapping[str, Any]) -> dict[str, Any]:
-            others = {} if self.only else {name: value for name, value in columns.items() if name not in self.names}
-            return others | {self.names[name] or name: columns[name] for name in needed}
-
-        if block.decode and (not block.columnar or any(self.names[name] != name for name in needed)):
-            block = Block(lane.rows(block), block.tags, block.skips)
-        present = [dict.fromkeys(block.data.column_names)] if block.columnar else block.data
-        for columns, tag in zip(present, block.tags):
-            if missing := [name for name in needed if name not in columns]:
-                raise lane.error(f"{self.label} needs the column {missing[0]!r}, which is not there", tag)
+    def _convert(self, lane: Lane, needed: list[str], block: Block) -> Block:
         if not block.tags:
-            return Block([], [], block.skips)
-        if block.columnar:
-            olds = renamed({name: name for name in block.data.column_names})
-            data = block.data.select(list(olds.values())).rename_columns(list(olds))
+            return no_rows(*block.skips)
+        renames = any(self.names[name] != name for name in needed)
+        if block.table is None or renames:  # what decodes the block goes by the old names
+            block = lane.decoded(block)
+        self._check(lane, needed, block)
+        if block.table is None:
+            data = [self._renamed(row, needed) for row in block.data]
         else:
-            data = [renamed(row) for row in block.data]
-        return replace(block, data=data, features=block.features and renamed(block.features))
+            old_names = self._renamed({name: name for name in block.table.column_names}, needed)
+            data = block.table.select(list(old_names.values())).rename_columns(list(old_names))
+        return replace(block, data=data, features=block.features and self._renamed(block.features, needed))
+
+    def _check(self, lane: Lane, needed: list[str], block: Block) -> None:
+        rows = block.data if block.table is None else [block.table.column_names]
+        for present, tag in zip(rows, block.tags):
+            if missing := [name for name in needed if name not in present]:
+                raise lane.error(f"{self.label} needs the column {missing[0]!r}, which is not there", tag)
+
+    def _renamed(self, columns: Mapping[str, Any], needed: list[str]) -> dict[str, Any]:
+        untouched = {} if self.only else {name: value for name, value in columns.items() if name not in self.names}
+        return untouched | {self.names[name] or name: columns[name] for name in needed}
 
 
-def select(parent: Node, names: str | Sequence[str]) -> Node:
+def select(parent: AnyNode, names: str | Sequence[str]) -> Columns:
     return Columns(parent, f"select_columns({listed(names)})", {name: name for name in listed(names)}, only=True)
 
 
-def remove(parent: Node, names: str | Sequence[str]) -> Node:
+def remove(parent: AnyNode, names: str | Sequence[str]) -> Columns:
     return Columns(parent, f"remove_columns({sorted(listed(names))})", dict.fromkeys(listed(names)))
 
 
-def rename(parent: Node, names: Mapping[str, str]) -> Node:
+def rename(parent: AnyNode, names: Mapping[str, str]) -> Columns:
     return Columns(parent, f"rename_columns({dict(names)})", names)
 
 

@@ -1,4 +1,7 @@
-"""Text to ids by the fastest way that gives the tokenizer's own ids."""
+"""Turns text into ids by the fastest way that gives the tokenizer's own ids.
+
+A faster encoder is compared with the tokenizer on hard texts before it is used, and on a sample of the data after.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -9,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmark.randomness import digest
+from shardmark.order.seeds import digest
 
 Encoded = tuple[NDArray[np.int32], NDArray[np.int64]]
 """All documents' ids end to end, and the offsets at which they begin and end."""
@@ -29,7 +32,10 @@ _CHECK_EVERY = 1000
 
 
 class Disagreement(Exception):
-    """Its argument is the index of a document for which the fast ids are not the tokenizer's."""
+    """The fast ids of a document are not the tokenizer's."""
+
+    def __init__(self, document: int) -> None:
+        self.document = document
 
 
 class Encoder:
@@ -38,7 +44,8 @@ class Encoder:
     def __init__(self, tokenizer: Any, fast: bool) -> None:
         if isinstance(tokenizer, str) or not (callable(tokenizer) or hasattr(tokenizer, "encode_batch")):
             raise TypeError("tokenize needs a tokenizer object, such as AutoTokenizer.from_pretrained(name) gives.")
-        self.tokenizer, self.fast = tokenizer, fast
+        self.tokenizer = tokenizer
+        self.fast = fast
         self._size = -1
         self._checked = self._unchecked = 0
         self.refresh()
@@ -48,31 +55,41 @@ class Encoder:
         size = len(self.tokenizer) if hasattr(self.tokenizer, "__len__") else 0
         if size != self._size:
             vocabulary: list[Any] = sorted(getattr(self.tokenizer, "get_vocab", dict)().items())
-            self._size, self.identity = size, digest(vocabulary, self.own(_FIXED))
+            self._size = size
+            self.identity = digest(vocabulary, self.own(_FIXED))
             self.name, self._encode = self._choose()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_encode": None}
 
     def own(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids that the tokenizer itself gives."""
         tokenizer = self.tokenizer
-        if hasattr(tokenizer, "model_max_length"):
+        if hasattr(tokenizer, "model_max_length"):  # one of transformers
             return list(tokenizer(list(texts), return_attention_mask=False, verbose=False)["input_ids"])
-        return [
-            list(tokenizer(text)["input_ids"] if callable(tokenizer) else tokenizer.encode(text).ids) for text in texts
-        ]
+        if callable(tokenizer):
+            return [list(tokenizer(text)["input_ids"]) for text in texts]
+        return [list(tokenizer.encode(text).ids) for text in texts]
 
     def encode(self, texts: list[str]) -> Encoded:
         if self._encode is None:
             self.name, self._encode = self._choose()
         ids, offsets = self._encode(texts)
-        self._unchecked += sum(map(len, texts))
-        i = self._checked % len(texts)
-        if self.name != "own" and (self._checked < _FIRST_CHECKS or self._unchecked > _CHECK_EVERY * len(texts[i])):
-            self._checked, self._unchecked = self._checked + 1, 0
-            if ids[offsets[i] : offsets[i + 1]].tolist() != self.own(texts[i : i + 1])[0]:
-                raise Disagreement(i)
+        if self.name != "own":
+            self._spot_check(texts, (ids, offsets))
         return ids, offsets
+
+    def _spot_check(self, texts: list[str], encoded: Encoded) -> None:
+        self._unchecked += sum(map(len, texts))
+        index = self._checked % len(texts)
+        is_due = self._checked < _FIRST_CHECKS or self._unchecked > _CHECK_EVERY * len(texts[index])
+        if not is_due:
+            return
+        self._checked += 1
+        self._unchecked = 0
+        ids, offsets = encoded
+        if ids[offsets[index] : offsets[index + 1]].tolist() != self.own([texts[index]])[0]:
+            raise Disagreement(index)
 
     def _choose(self) -> tuple[str, Encode]:
         backend = getattr(self.tokenizer, "backend_tokenizer", self.tokenizer)
@@ -95,13 +112,16 @@ class Encoder:
         if backend.truncation or backend.padding:
             raise NotImplementedError
         # From the live object: a tokenizer.json can disagree with what transformers made of it.
-        encoder, literal = fastokens.Tokenizer.from_json_str(backend.to_str()), backend.encode_special_tokens
+        encoder = fastokens.Tokenizer.from_json_str(backend.to_str())
+        literal = backend.encode_special_tokens
 
         def encode(texts: list[str]) -> Encoded:
             try:
                 ids, offsets = encoder.encode_batch_flat(texts, True, literal)
             except ValueError:  # a byte that the vocabulary lacks, as SmolLM2's does; the tokenizer has its own rule
-                return _flat(self.own(texts) if len(texts) == 1 else [encode([text])[0].tolist() for text in texts])
+                if len(texts) == 1:
+                    return _flat(self.own(texts))
+                return _flat([encode([text])[0].tolist() for text in texts])
             return np.frombuffer(ids, np.int32), np.frombuffer(offsets, np.int64)
 
         return encode

@@ -1,93 +1,89 @@
-"""Casts to features, and says how rows will be decoded and formatted. It changes values, never positions."""
+"""Casts to features, and says how rows will be decoded and formatted. It changes values, and never positions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
-import pyarrow as pa
-from datasets.features.features import cast_to_python_objects, require_decoding
+from datasets.features.features import require_decoding
 from datasets.formatting import TensorFormatter, get_formatter
 
-from shardmark.blocks import Block, Data, plain_rows
-from shardmark.features import Caster
-from shardmark.node import Blocks, Lane, Node, Stage
+from shardmark.pipeline.block import Block, Data, Row, plain_rows
+from shardmark.pipeline.features import Caster, as_table
+from shardmark.pipeline.lane import FaultPolicy, Lane
+from shardmark.pipeline.node import AnyNode, BlockStage
 
 
 @dataclass(frozen=True)
 class Formatting:
     features: Mapping[str, Any] | None
     kind: str | None = None  # of with_format
-    stored: bool = False  # the input holds values as files store them, not as a function returned them
+    stored: bool = False  # the input holds values as files store them, and not as a function returned them
     tokens: Any = None  # for images and audio that are links into private repos
     last: bool = False  # datasets formats for the user by row and for a function by batch, and the types differ
 
 
-class Format(Stage):
-    def __init__(self, parent: Node, formatting: Formatting) -> None:
+class Format(BlockStage):
+    def __init__(self, parent: AnyNode, formatting: Formatting) -> None:
         super().__init__(parent, "")
         self.formatting = formatting
 
-    def inner(self, cursor: Any) -> Any:
-        return cursor
-
-    def open(self, lane: Lane, cursor: Any) -> Blocks:
-        formatter = _Formatter(self.formatting, lane)
-        return ((self._apply(lane, formatter, block), after) for block, after in self.parent.open(lane, cursor))
-
-    def _apply(self, lane: Lane, formatter: "_Formatter", block: Block) -> Block:
-        if not block.tags:
-            return block
-        features = formatter.caster.features if formatter.caster else None
-        if self.formatting.stored:
-            if features is not None and block.features != features:
-                try:
-                    block = formatter.cast(block)
-                except Exception:
-                    block = lane.sift(block, self.policy, formatter.cast, "does not fit the features")
-                    block = formatter.cast(block)
-            block = replace(block, decode=formatter.stored if formatter.decodes or formatter.kind else None)
-        elif formatter.kind or block.decode or formatter.decodes or features not in (None, block.features):
-            block = Block(lane.rows(block), block.tags, block.skips, decode=formatter.returned)
-        if self.policy.skip and formatter.decodes:  # try now, while a row can still be left out
-            block = lane.sift(block, self.policy, Block.rows, "does not decode")
-        return block
+    def converter(self, lane: Lane) -> Callable[[Block], Block]:
+        return _Formatter(self.formatting, lane, self.policy).convert
 
 
 class _Formatter:
-    def __init__(self, formatting: Formatting, lane: Lane) -> None:
-        features = formatting.features
-        self.caster = Caster({name: kind for name, kind in features.items() if lane.wants(name)}) if features else None
-        wanted = self.caster and self.caster.features
-        self.decodes = bool(wanted) and any(map(require_decoding, wanted.values()))  # type: ignore[union-attr]
-        self.kind, self._last = formatting.kind, formatting.last
-        self._theirs = get_formatter(self.kind, features=wanted)
-        self._decode = wanted and partial(wanted.decode_example, token_per_repo_id=formatting.tokens)
+    """The formatting of the columns that one lane wants."""
 
-    def cast(self, block: Block) -> Block:
-        assert self.caster
-        data = self.caster.table(block.data) if block.columnar else self.caster.rows(block.data)
-        return Block(data, block.tags, block.skips, self.caster.features)
+    def __init__(self, formatting: Formatting, lane: Lane, policy: FaultPolicy) -> None:
+        self._formatting = formatting
+        self._lane = lane
+        self._policy = policy
+        self._caster = Caster(formatting.features, lane.wants) if formatting.features else None
+        self._features = self._caster.features if self._caster else None
+        self._decodes = any(map(require_decoding, (self._features or {}).values()))
+        self._theirs = get_formatter(formatting.kind, features=self._features)
 
-    def stored(self, data: Data) -> list[Any]:
-        if not self.kind:
-            return [self._decode(row) for row in plain_rows(data)] if self._decode else plain_rows(data)
+    def convert(self, block: Block) -> Block:
+        if not block.tags:
+            return block
+        has_work = self._decodes or self._formatting.kind
+        if self._formatting.stored:
+            block = replace(self._cast_or_reject(block), decode=self._from_stored if has_work else None)
+        elif has_work or block.decode or self._features not in (None, block.features):
+            block = Block(self._lane.rows(block), block.tags, block.skips, decode=self._from_returned)
+        if self._policy.skip and self._decodes:  # try now, while a row can still be left out
+            block = self._lane.sound_rows(block, self._policy, Block.rows, "does not decode")
+        return block
+
+    def _cast_or_reject(self, block: Block) -> Block:
+        if self._features is None or block.features == self._features:
+            return block
+        try:
+            return self._cast(block)
+        except Exception:
+            return self._cast(self._lane.sound_rows(block, self._policy, self._cast, "does not fit the features"))
+
+    def _cast(self, block: Block) -> Block:
+        assert self._caster
+        data = self._caster.rows(block.data) if block.table is None else self._caster.table(block.table)
+        return Block(data, block.tags, block.skips, self._features)
+
+    def _from_stored(self, data: Data) -> list[Any]:
+        if not self._formatting.kind:
+            return list(map(self._decode, plain_rows(data)))
         # Row by row, as datasets does: one null among its neighbours would turn a row's integer into a float.
-        tables = (as_table(data[i : i + 1], self.caster) for i in range(len(data)))
-        if self._last:
+        tables = (as_table(data[i : i + 1], self._caster) for i in range(len(data)))
+        if self._formatting.last:
             return list(map(self._theirs.format_row, tables))
-        return [{name: values[0] for name, values in self._theirs.format_batch(table).items()} for table in tables]
+        batches = map(self._theirs.format_batch, tables)
+        return [{name: values[0] for name, values in batch.items()} for batch in batches]
 
-    def returned(self, rows: Data) -> list[Any]:
-        if self.caster and self._decode:
-            features = self.caster.features
+    def _from_returned(self, rows: Data) -> list[Any]:
+        if features := self._features:
             rows = [self._decode(features.encode_example(dict.fromkeys(features) | row)) for row in rows]
-        return list(map(self._theirs.recursive_tensorize, rows) if isinstance(self._theirs, TensorFormatter) else rows)
+        if isinstance(self._theirs, TensorFormatter):
+            return list(map(self._theirs.recursive_tensorize, rows))
+        return list(rows)
 
-
-def as_table(data: Data, caster: Caster | None = None) -> pa.Table:
-    if not isinstance(data, list):
-        return data
-    if caster:
-        return caster.to_table(data)
-    return pa.Table.from_pylist(cast_to_python_objects(data, only_1d_for_numpy=True))
+    def _decode(self, row: Row) -> Any:
+        return self._features.decode_example(row, token_per_repo_id=self._formatting.tokens) if self._features else row

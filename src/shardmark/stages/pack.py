@@ -3,27 +3,26 @@
 import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
-from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from shardmark.blocks import Block, Skip, tensor_rows
-from shardmark.node import Blocks, Lane, Node, Stage, Tap
-from shardmark.origins import NOWHERE, Trace, trace
-from shardmark.randomness import derive, permutation
+from shardmark.checkpoint.cursor import START, Count, require
+from shardmark.order.seeds import derive_seed, permutation
+from shardmark.pipeline.block import Skip, no_rows
+from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.node import AnyNode, Blocks, S, Stage, StageCursor
+from shardmark.pipeline.origins import NOWHERE
+from shardmark.pipeline.stream import RowStream
+from shardmark.stages.pack_documents import IGNORED, Documents, Segment
+from shardmark.stages.pack_sequences import SequenceFormat
 from shardmark.stages.tokenize import DOCUMENTS, Tokenize
 from shardmark.stages.transform import Transform
-
-IGNORED = -100  # the label that losses leave out
-_MADE_ANEW = ("attention_mask", "position_ids")
 
 
 @dataclass(frozen=True)
 class Packing:
+    """The arguments of ``pack``."""
+
     seq_len: int
     mode: str
     eos_token_id: int | None
@@ -34,196 +33,157 @@ class Packing:
     window: int
 
 
-class _Segment(NamedTuple):
-    """Tokens of one document; ``start`` and ``stop`` index the arrays of its group."""
-
-    arrays: dict[str, NDArray[Any]]
-    start: int
-    stop: int
-    trace: Trace
-    first: bool = True
-
-    def split(self, count: int) -> tuple["_Segment", "_Segment"]:
-        arrays, start, stop, origin, first = self
-        at = start + count
-        return _Segment(arrays, start, at, origin, first), _Segment(arrays, at, stop, origin, False)
+def pack(parent: AnyNode, packing: Packing) -> AnyNode:
+    return ConcatPack(parent, packing) if packing.mode == "concat" else WholePack(parent, packing)
 
 
-class Pack(Stage):
-    """Cursor: the mark of a group of documents, and a token offset into it (concat) or the window's number (whole)."""
+class Pack(Stage[S]):
+    """What both modes share."""
 
-    def __init__(self, parent: Node, packing: Packing) -> None:
-        encoders = [node.encoder for _, node in parent.nodes() if isinstance(node, Tokenize)]
+    def __init__(self, parent: AnyNode, packing: Packing) -> None:
+        encoders = [node.encoder for node in parent.find(Tokenize)]
+        eos = packing.eos_token_id
         known = {getattr(encoder.tokenizer, "eos_token_id", None) for encoder in encoders}
-        eos = packing.eos_token_id if packing.eos_token_id is not None or len(known) != 1 else known.pop()
+        if eos is None and len(known) == 1:
+            eos = known.pop()
         if eos is None:
             raise ValueError("pack puts EOS after each document, and no tokenizer tells its id: pass eos_token_id=.")
-        self.eos: int = eos
-        self.adds_eos = not (encoders and all(encoder.own(["a"])[0][-1:] == [eos] for encoder in encoders))
-        pad = eos if packing.pad_token_id is None else packing.pad_token_id
-        self.packing = packing = replace(packing, eos_token_id=eos, pad_token_id=pad)
-        self.columns = () if packing.columns is None and _only_ids(parent) else packing.columns
-        whole = f", pad={pad}, window={packing.window}" if packing.mode == "whole" else ""
-        extras = ", position_ids" * packing.position_ids + ", labels" * packing.labels
-        super().__init__(parent, f"pack({packing.seq_len}, {packing.mode}, eos={eos}{whole}{extras})")
+        has_eos = bool(encoders) and all(encoder.own(["a"])[0][-1:] == [eos] for encoder in encoders)
+        columns = () if packing.columns is None and _has_only_ids(parent) else packing.columns
 
-    def open(self, lane: Lane, cursor: Any) -> Blocks:
-        mark, count = cursor or (None, 0)
-        columns = self.columns
-        tap = self.parent.tap(lane, mark, wants=lambda name: columns is None or name in ("input_ids", *columns))
-        return (self._concat if self.packing.mode == "concat" else self._whole)(tap, lane, count)
+        self.packing = packing
+        self.pad = eos if packing.pad_token_id is None else packing.pad_token_id
+        self.documents = Documents(columns, None if has_eos else eos, parent.policy)
+        self.format = SequenceFormat(packing.seq_len, packing.position_ids, packing.labels)
 
-    def _concat(self, tap: Tap, lane: Lane, offset: int) -> Blocks:
-        open_: list[_Segment] = []
+        settings = [str(packing.seq_len), packing.mode, f"eos={eos}"]
+        if packing.mode == "whole":
+            settings += [f"pad={self.pad}", f"window={packing.window}"]
+        settings += [name for name in ("position_ids", "labels") if getattr(packing, name)]
+        super().__init__(parent, f"pack({', '.join(settings)})")
+
+    def input_lane(self, lane: Lane) -> Lane:
+        return replace(lane, wants=self.documents.wants)
+
+
+class ConcatCursor(StageCursor, frozen=True):
+    """``input`` is where a group of documents begins."""
+
+    tokens_out: Count  # of that group
+
+
+class ConcatPack(Pack[ConcatCursor]):
+    start = ConcatCursor(START, 0)
+
+    def blocks(self, rows: RowStream, lane: Lane, cursor: ConcatCursor) -> Blocks[ConcatCursor]:
+        cutter = _Cutter(self.packing.seq_len)
+        tokens_out = cursor.tokens_out
         skips: tuple[Skip, ...] = ()
-        mark, room = tap.mark(), self.packing.seq_len
-        while block := tap.next(DOCUMENTS):
-            full, after = [], 0
-            documents, bad = self._documents(lane, block)
-            skips += () if offset else bad
-            for rest in (document for document in documents if document.stop > offset):
-                rest = rest.split(offset - rest.start)[1] if rest.start < offset else rest
-                while rest.stop - rest.start >= room:
-                    head, rest = rest.split(room)
-                    full.append([*open_, head])
-                    open_, room, after = [], self.packing.seq_len, head.stop
-                if rest.start < rest.stop:
-                    open_.append(rest)
-                    room -= rest.stop - rest.start
-            if full:
-                yield self._block(lane, full, skips), (mark, after)
+        group_start = rows.bookmark()
+        while block := rows.next(DOCUMENTS):
+            documents, bad = self.documents.read(lane, block)
+            if tokens_out:  # a resume; the group's skips went out with its first sequence
+                documents = _after(documents, tokens_out)
+            else:
+                skips += bad
+            if full := cutter.add(documents):
+                yield self.format.block(lane, full, skips), ConcatCursor(group_start, full[-1][-1].stop)
                 skips = ()
-            mark, offset = tap.mark(), 0
+            group_start, tokens_out = rows.bookmark(), 0
         if skips:
-            yield Block([], [], skips), (mark, 0)
+            yield no_rows(*skips), ConcatCursor(group_start, 0)
 
-    def _whole(self, tap: Tap, lane: Lane, number: int) -> Blocks:
+
+class _Cutter:
+    """Lays documents end to end, and cuts off full sequences."""
+
+    def __init__(self, seq_len: int) -> None:
+        self._seq_len = seq_len
+        self._open: list[Segment] = []
+        self._room = seq_len
+
+    def add(self, documents: list[Segment]) -> list[list[Segment]]:
+        full = []
+        for rest in documents:
+            while rest.length >= self._room:
+                head, rest = rest.split(self._room)
+                full.append([*self._open, head])
+                self._open, self._room = [], self._seq_len
+            if rest.length:
+                self._open.append(rest)
+                self._room -= rest.length
+        return full
+
+
+def _after(documents: list[Segment], tokens: int) -> list[Segment]:
+    """What is left of a group after so many tokens."""
+    require(documents and tokens <= documents[-1].stop, "a cursor lies beyond its documents, or a function has changed")
+    left = [document for document in documents if document.stop > tokens]
+    if left and left[0].start < tokens:
+        _, left[0] = left[0].split(tokens - left[0].start)
+    return left
+
+
+class WholeCursor(StageCursor, frozen=True):
+    """``input`` is where a window of documents begins."""
+
+    window: Count  # its number
+
+
+class WholePack(Pack[WholeCursor]):
+    start = WholeCursor(START, 0)
+
+    def blocks(self, rows: RowStream, lane: Lane, cursor: WholeCursor) -> Blocks[WholeCursor]:
+        window = cursor.window
         while True:
-            documents: list[_Segment] = []
-            skips: tuple[Skip, ...] = ()
-            tokens = 0
-            while tokens < self.packing.window * self.packing.seq_len and (block := tap.next(DOCUMENTS)):
-                more, bad = self._documents(lane, block)
-                documents, skips, tokens = documents + more, skips + bad, tokens + (more[-1].stop if more else 0)
+            documents, skips = self._read_window(rows, lane)
             if not documents and not skips:
                 return
-            fitted = self._best_fit(documents)
-            order = permutation(len(fitted), derive(lane.key, lane.index, number))  # or the longest would come first
-            number += 1
-            yield self._block(lane, [fitted[i] for i in order], skips), (tap.mark(), number)
+            sequences = self._best_fit(documents)
+            order = permutation(len(sequences), derive_seed(lane.key, lane.index, window))  # or the longest come first
+            window += 1
+            yield self.format.block(lane, [sequences[i] for i in order], skips), WholeCursor(rows.bookmark(), window)
 
-    def _best_fit(self, documents: list[_Segment]) -> list[list[_Segment]]:
+    def _read_window(self, rows: RowStream, lane: Lane) -> tuple[list[Segment], tuple[Skip, ...]]:
+        documents: list[Segment] = []
+        skips: tuple[Skip, ...] = ()
+        tokens = 0
+        while tokens < self.packing.window * self.packing.seq_len and (block := rows.next(DOCUMENTS)):
+            group, bad = self.documents.read(lane, block)
+            documents += group
+            skips += bad
+            tokens += group[-1].stop if group else 0
+        return documents, skips
+
+    def _best_fit(self, documents: list[Segment]) -> list[list[Segment]]:
         """Longest first, each into the fullest sequence with room. A longer document is first cut to length."""
-        length, pieces = self.packing.seq_len, []
-        for rest in documents:
-            while rest.stop - rest.start > length:
-                head, rest = rest.split(length)
-                pieces.append(head)
-            pieces.append(rest)
-        sequences: list[list[_Segment]] = []
-        rooms: list[tuple[int, int]] = []
-        for piece in sorted(pieces, key=lambda piece: piece.start - piece.stop):
-            at = bisect.bisect_left(rooms, (piece.stop - piece.start, 0))
-            room, index = rooms.pop(at) if at < len(rooms) else (length, len(sequences))
-            if index == len(sequences):
+        seq_len = self.packing.seq_len
+        pieces = [piece for document in documents for piece in document.cut_to(seq_len)]
+        sequences: list[list[Segment]] = []
+        rooms: list[tuple[int, int]] = []  # sorted: the room in a sequence, and its index
+        for piece in sorted(pieces, key=lambda piece: -piece.length):
+            fullest = bisect.bisect_left(rooms, (piece.length, 0))
+            if fullest < len(rooms):
+                room, index = rooms.pop(fullest)
+            else:
+                room, index = seq_len, len(sequences)
                 sequences.append([])
             sequences[index].append(piece)
-            bisect.insort(rooms, (room - (piece.stop - piece.start), index))
-        fill = {"input_ids": self.packing.pad_token_id, "labels": IGNORED}
-        arrays = pieces[0].arrays.items() if pieces else ()
-        padding = {name: np.full(length, fill.get(name, 0), array.dtype) for name, array in arrays}
+            bisect.insort(rooms, (room - piece.length, index))
+
+        fill = {"input_ids": self.pad, "labels": IGNORED}
+        arrays = pieces[0].arrays if pieces else {}
+        padding = {name: np.full(seq_len, fill.get(name, 0), array.dtype) for name, array in arrays.items()}
         for room, index in rooms:
-            sequences[index] += [_Segment(padding, 0, room, NOWHERE)] * bool(room)
+            if room:
+                sequences[index].append(Segment(padding, 0, room, NOWHERE))
         return sequences
 
-    def _documents(self, lane: Lane, block: Block) -> tuple[list[_Segment], tuple[Skip, ...]]:
-        if block.decode:
-            block = Block(lane.rows(block), block.tags, block.skips)
-        try:
-            arrays, lengths = self._arrays(block)
-        except (KeyError, TypeError, ValueError):
-            block = lane.sift(block, self.policy, self._arrays, "cannot be packed")
-            arrays, lengths = self._arrays(block)
-        ends = np.cumsum(lengths)
-        if self.adds_eos:
-            arrays = {name: np.insert(a, ends, self._at_eos(name, a, ends, lengths)) for name, a in arrays.items()}
-            ends += np.arange(1, len(ends) + 1)
-        spans = zip(pairwise([0, *ends.tolist()]), block.tags)
-        return [_Segment(arrays, start, stop, trace(tag)) for (start, stop), tag in spans], block.skips
 
-    def _at_eos(self, name: str, array: NDArray[Any], ends: NDArray[Any], lengths: NDArray[Any]) -> Any:
-        """EOS takes the values of its document's last token."""
-        if name == "input_ids":
-            return self.eos
-        last = np.where(lengths > 0, np.append(array, 0)[ends - 1], IGNORED if name == "labels" else 0)
-        return np.where(last == IGNORED, IGNORED, self.eos) if name == "labels" else last
-
-    def _arrays(self, block: Block) -> tuple[dict[str, NDArray[Any]], NDArray[Any]]:
-        """Each per-token column end to end, and the documents' lengths."""
-        if not block.tags:
-            return {}, np.zeros(0, np.int64)
-        present = block.data.column_names if block.columnar else block.data[0]
-        if "input_ids" not in present:
-            raise KeyError("it has no input_ids; tokenize first")
-        ids, lengths = _flatten(block, "input_ids")
-        arrays = {"input_ids": ids}
-        for name in self.columns if self.columns is not None else present:
-            if name in ("input_ids", *_MADE_ANEW):
-                continue
-            try:
-                values, counts = _flatten(block, name)
-                if not np.array_equal(counts, lengths):
-                    raise ValueError(f"{name!r} has {counts[0]} values for {lengths[0]} tokens")
-                arrays[name] = values
-            except (KeyError, TypeError, ValueError):
-                if self.columns is not None:
-                    raise
-        return arrays, lengths
-
-    def _block(self, lane: Lane, sequences: list[list[_Segment]], skips: tuple[Skip, ...]) -> Block:
-        if not sequences:
-            return Block([], [], skips)
-        segments = list(chain.from_iterable(sequences))
-        names = segments[0].arrays.keys()
-        if odd := next((segment for segment in segments if segment.arrays.keys() != names), None):
-            raise lane.error(f"its per-token columns are not {list(names)}; name them with pack(columns=)", odd.trace)
-        columns = {name: np.concatenate([s.arrays[name][s.start : s.stop] for s in segments]) for name in names}
-        columns = {name: a.astype(np.int64) if a.dtype.kind in "iu" else a for name, a in columns.items()}
-        lengths = np.array([segment.stop - segment.start for segment in segments])
-        starts = np.cumsum(lengths) - lengths
-        if self.packing.position_ids:
-            columns["position_ids"] = np.arange(lengths.sum()) - np.repeat(starts, lengths)
-        if self.packing.labels or "labels" in columns:
-            padded = np.repeat([segment.trace is NOWHERE for segment in segments], lengths)
-            columns["labels"] = np.where(padded, IGNORED, columns.get("labels", columns["input_ids"]))
-            columns["labels"][starts] = IGNORED  # models shift labels: nothing predicts a document's first token
-        table = {name: pa.FixedSizeListArray.from_arrays(a, self.packing.seq_len) for name, a in columns.items()}
-        return Block(pa.table(table), list(map(_trace, sequences)), skips, decode=tensor_rows)
-
-
-def _flatten(block: Block, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
-    if block.columnar:
-        column = block.data[name]
-        if "list" not in str(column.type).partition("<")[0] or column.null_count:
-            raise TypeError(f"{name!r} is no list of numbers")
-        values, lengths = pc.list_flatten(column).to_numpy(), pc.list_value_length(column).to_numpy()
-    else:
-        lists = [np.asarray(row[name]) for row in block.data]
-        values, lengths = np.concatenate([a for a in lists if len(a)] or [np.zeros(0, int)]), list(map(len, lists))
-    if values.ndim != 1 or values.dtype.kind not in ("iu" if name == "input_ids" else "iufb"):
-        raise TypeError(f"{name!r} is no list of numbers")
-    return values.astype(np.int64) if values.dtype.kind in "iu" else values, np.asarray(lengths, np.int64)
-
-
-def _trace(segments: list[_Segment]) -> Trace:
-    real = [segment for segment in segments if segment.trace.codes]
-    credit = ((s.trace.codes[0], s.first * sum(rows for _, rows, _ in s.trace.credit), s.stop - s.start) for s in real)
-    return Trace(tuple(dict.fromkeys(chain.from_iterable(segment.trace.codes for segment in real))), tuple(credit))
-
-
-def _only_ids(node: Node) -> bool:
+def _has_only_ids(node: AnyNode) -> bool:
     """Whether nothing since ``tokenize`` can have added a per-token column, so that no other needs reading."""
     if isinstance(node, Tokenize):
         return True
-    adds = isinstance(node, Transform) and not node.call.filters
-    return not adds and bool(node.inputs()) and all(map(_only_ids, node.inputs().values()))
+    may_add = isinstance(node, Transform) and not node.call.filters
+    inputs = node.inputs().values()
+    return not may_add and bool(inputs) and all(map(_has_only_ids, inputs))

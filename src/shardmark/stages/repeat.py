@@ -2,49 +2,65 @@
 
 import itertools
 from dataclasses import replace
-from typing import Any
+from typing import Annotated
 
+import msgspec
+
+from shardmark.checkpoint.cursor import Cursor, require
 from shardmark.errors import DataError
-from shardmark.node import Blocks, Lane, Node, Stage
+from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.node import AnyNode, Blocks, SingleInput
 
 
-class Repeat(Stage):
-    """Cursor: the pass, and the input's cursor in it."""
+class RepeatCursor(Cursor, frozen=True):
+    passes: Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]  # that are over
+    input: object  # the input's cursor in the current pass
 
-    def __init__(self, parent: Node, times: int | None) -> None:
+
+class Repeat(SingleInput[RepeatCursor]):
+    """``times`` is None for passes without end."""
+
+    cursor_type = RepeatCursor
+
+    def __init__(self, parent: AnyNode, times: int | None) -> None:
         super().__init__(parent, f"repeat({times})")
         self.times = times
         self.endless = times is None or (parent.endless and times > 0)
 
-    def inner(self, cursor: Any) -> Any:
-        return cursor and cursor[1]
+    def input_cursors(self, cursor: RepeatCursor) -> list[tuple[AnyNode, object]]:
+        require(self.times is None or cursor.passes < self.times, "a cursor lies beyond the last pass")
+        return [(self.parent, cursor.input)]
 
-    def open(self, lane: Lane, cursor: Any) -> Blocks:
-        first, inner = cursor or (0, None)
+    def open(self, lane: Lane, cursor: RepeatCursor | None) -> Blocks[RepeatCursor]:
         if self.times is not None and self.times <= 0:
             return iter(())
-        return self._passes(lane, first, self.parent.open(self._in_pass(lane, first), inner))
+        cursor = cursor or RepeatCursor(0, None)
+        blocks = self.parent.resume(self._in_pass(lane, cursor.passes), cursor.input)
+        return self._passes(lane, cursor.passes, blocks)
 
     def _in_pass(self, lane: Lane, number: int) -> Lane:
         return replace(lane, key=(*lane.key, number), passes=lane.passes * (self.times or 1) + number)
 
-    def _passes(self, lane: Lane, first: int, blocks: Blocks) -> Blocks:
-        empty = 0
+    def _passes(self, lane: Lane, first: int, blocks: Blocks[object]) -> Blocks[RepeatCursor]:
+        empty_passes = 0
         for number in itertools.count(first):
-            empty += 1
+            empty_passes += 1
             for block, after in blocks:
-                empty = 0 if block.tags else empty
-                yield block, (number, after)
+                if block.tags:
+                    empty_passes = 0
+                yield block, RepeatCursor(number, after)
             if number + 1 == self.times:
                 return
-            if self.times is None and empty == lane.count + 1:
+            if self.times is None and empty_passes == lane.count + 1:
                 self._require_rows(self._in_pass(lane, number))
             blocks = self.parent.open(self._in_pass(lane, number + 1), None)
 
     def _require_rows(self, lane: Lane) -> None:
         """This lane's shares have long been empty. That is no fault as long as another lane's is not."""
-        if not any(self.parent.tap(lane, index=index).take(1).tags for index in range(lane.count)):
+        streams = (self.parent.stream(replace(lane, index=index)) for index in range(lane.count))
+        if not any(stream.take(1).tags for stream in streams):
+            source = f"Source {lane.branch!r}" if lane.branch else "The source"
             raise DataError(
-                f"{f'Source {lane.name!r}' if lane.name else 'The source'} gives no samples, so it cannot be repeated. "
+                f"{source} gives no samples, so it cannot be repeated. "
                 f"Check its files and filters; pack needs a whole sequence within one of the {lane.count} lanes."
             )

@@ -1,35 +1,52 @@
 """Permutes fixed windows. The source below fills them from several places, so the stage itself knows no files."""
 
-from typing import Any
+import itertools
+from dataclasses import replace
 
-from shardmark.node import Blocks, Lane, Node, Shuffling, Stage, Tap
-from shardmark.randomness import derive, permutation
+from shardmark.checkpoint.cursor import START, Count, require
+from shardmark.order.seeds import derive_seed, permutation
+from shardmark.pipeline.lane import Lane, Shuffling
+from shardmark.pipeline.node import AnyNode, Blocks, Stage, StageCursor
+from shardmark.pipeline.stream import RowStream
 
-_BLOCK_BYTES = 1 << 20  # a window is gathered in pieces this large, never copied whole
+_BLOCK_BYTES = 1 << 20  # a window is gathered in pieces this large, and never copied whole
 
 
-class Shuffle(Stage):
-    """Cursor: where the window began, its number, and how many of its rows are out."""
+class ShuffleCursor(StageCursor, frozen=True):
+    """``input`` is where the window begins."""
 
-    def __init__(self, parent: Node, shuffling: Shuffling) -> None:
+    window: Count  # its number
+    rows_out: Count
+
+
+class Shuffle(Stage[ShuffleCursor]):
+    start = ShuffleCursor(START, 0, 0)
+
+    def __init__(self, parent: AnyNode, shuffling: Shuffling) -> None:
         super().__init__(parent, "shuffle(seed={}, buffer_size={}, spread={})".format(*shuffling))
         self.shuffling = shuffling
 
-    def open(self, lane: Lane, cursor: Any) -> Blocks:
-        mark, number, out = cursor or (None, 0, 0)
-        return self._windows(self.parent.tap(lane, mark, shuffling=self.shuffling), lane, number, out)
+    def input_lane(self, lane: Lane) -> Lane:
+        return replace(lane, shuffling=self.shuffling)
 
-    def _windows(self, tap: Tap, lane: Lane, number: int, out: int) -> Blocks:
-        mark = tap.mark()
-        while window := tap.next(self.shuffling.buffer_size):
-            size = len(window.tags)
-            order = permutation(size, derive(self.shuffling.seed, lane.key, lane.index, number))
-            step = 1 + size * _BLOCK_BYTES // (1 + (window.data.nbytes if window.columnar else 0))
-            for start in range(out, max(size, 1), step):
-                block = window.pick(order[start : start + step])
-                block.skips = () if start else block.skips
+    def blocks(self, rows: RowStream, lane: Lane, cursor: ShuffleCursor) -> Blocks[ShuffleCursor]:
+        rows_out = cursor.rows_out
+        for number in itertools.count(cursor.window):
+            window_start = rows.bookmark()
+            window = rows.next(self.shuffling.buffer_size)
+            require(not rows_out or (window and rows_out < len(window)), "a cursor lies beyond its shuffle window")
+            if window is None:
+                return
+            size = len(window)
+            order = permutation(size, derive_seed(self.shuffling.seed, lane.key, lane.index, number))
+            nbytes = 0 if window.table is None else window.nbytes
+            step = 1 + size * _BLOCK_BYTES // (1 + nbytes)
+            for start in range(rows_out, max(size, 1), step):
+                block = window.pick(order[start : start + step], nbytes)
+                if start:
+                    block.skips = ()
                 if start + step < size:
-                    yield block, (mark, number, start + step)
-            mark, number, out = tap.mark(), number + 1, 0
-            del window
-            yield block, (mark, number, 0)
+                    yield block, ShuffleCursor(window_start, number, start + step)
+            del window  # before the last block waits to be used up
+            yield block, ShuffleCursor(rows.bookmark(), number + 1, 0)
+            rows_out = 0

@@ -1,46 +1,51 @@
 """Replaces a column of text with ``input_ids``, which stay in one array a block."""
 
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from shardmark.blocks import Block
-from shardmark.node import Blocks, Lane, Node, Stage, Tap
-from shardmark.origins import Tag, Trace, trace
+from shardmark.checkpoint.cursor import START
+from shardmark.checkpoint.state import Fingerprint
+from shardmark.pipeline.block import Block
+from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.node import AnyNode, Blocks, Stage, StageCursor
+from shardmark.pipeline.origins import Tag, Trace, trace
+from shardmark.pipeline.stream import RowStream
 from shardmark.stages.encoder import Disagreement, Encoder
-from shardmark.state import Fingerprint
 
 DOCUMENTS = 64
+"""So many are tokenized, or packed, at a time."""
 
 
-class Tokenize(Stage):
-    """Cursor: the input's mark."""
+class Tokenize(Stage[StageCursor]):
+    start = StageCursor(START)
 
-    def __init__(self, parent: Node, tokenizer: Any, column: str, fast: bool) -> None:
+    def __init__(self, parent: AnyNode, tokenizer: Any, column: str, fast: bool) -> None:
         super().__init__(parent, "")
-        self.encoder, self.column = Encoder(tokenizer, fast), column
+        self.encoder = Encoder(tokenizer, fast)
+        self.column = column
 
     def fingerprint(self) -> Fingerprint:
         self.encoder.refresh()
         self.label = f"tokenize({self.column!r}, tokenizer {self.encoder.identity})"
         return super().fingerprint()
 
-    def open(self, lane: Lane, cursor: Any) -> Blocks:
-        tap = self.parent.tap(lane, cursor and cursor[0], wants=lambda name: name == self.column or lane.wants(name))
-        return self._blocks(tap, lane)
+    def input_lane(self, lane: Lane) -> Lane:
+        return replace(lane, wants=lambda name: name == self.column or lane.wants(name))
 
-    def _blocks(self, tap: Tap, lane: Lane) -> Blocks:
-        while block := tap.next(DOCUMENTS):
-            if block.decode:
-                block = Block(lane.rows(block), block.tags, block.skips)
-            if block.columnar and self.column not in block.data.column_names:
+    def blocks(self, rows: RowStream, lane: Lane, cursor: StageCursor) -> Blocks[StageCursor]:
+        while block := rows.next(DOCUMENTS):
+            block = lane.decoded(block)
+            if block.table is not None and self.column not in block.table.column_names:
                 raise lane.error(f"tokenize finds no column {self.column!r}; name one with column=", block.tags[0])
             try:
-                block = self._encode(lane, block, self._texts(block))
+                block = self._tokenize(lane, block)
             except (KeyError, TypeError, ValueError):
-                block = lane.sift(block, self.policy, self._check, f"its {self.column!r} cannot be tokenized")
-                block = self._encode(lane, block, self._texts(block))
-            yield block, (tap.mark(),)
+                block = lane.sound_rows(block, self.policy, self._check, f"its {self.column!r} cannot be tokenized")
+                block = self._tokenize(lane, block)
+            yield block, StageCursor(rows.bookmark())
 
     def _texts(self, block: Block) -> list[str]:
         texts = block.column(self.column)
@@ -48,29 +53,34 @@ class Tokenize(Stage):
             raise TypeError(f"it is {others.pop().__name__}, not text")
         return texts
 
-    def _check(self, block: Block) -> None:
-        self._texts(block)[0].encode()  # half of a surrogate pair is legal JSON, but no text
+    def _check(self, row: Block) -> None:
+        self._texts(row)[0].encode()  # half of a surrogate pair is legal JSON, but no text
 
-    def _encode(self, lane: Lane, block: Block, texts: list[str]) -> Block:
-        if not texts:
+    def _tokenize(self, lane: Lane, block: Block) -> Block:
+        if not block.tags:
             return block
         try:
-            ids, offsets = self.encoder.encode(texts)
+            ids, offsets = self.encoder.encode(self._texts(block))
         except Disagreement as error:
             raise lane.error(
                 f"{self.encoder.name} and the tokenizer give different ids. Resume with tokenize(..., fast=False)",
-                block.tags[error.args[0]],
+                block.tags[error.document],
             ) from None
-        column = pa.LargeListArray.from_arrays(offsets, ids)
-        tags = [_with_tokens(tag, count) for tag, count in zip(block.tags, (offsets[1:] - offsets[:-1]).tolist())]
-        names = block.data.column_names if block.columnar else dict.fromkeys(k for row in block.data for k in row)
-        kept = [name for name in names if name not in (self.column, "input_ids") and lane.wants(name)]
-        if block.columnar or not kept:
-            return Block(pa.table({name: block.data[name] for name in kept} | {"input_ids": column}), tags, block.skips)
-        rows = zip(block.data, column.to_pylist())
-        return Block([{k: row[k] for k in kept if k in row} | {"input_ids": v} for row, v in rows], tags, block.skips)
+        input_ids = pa.LargeListArray.from_arrays(offsets, ids)
+        tags = list(map(_with_tokens, block.tags, np.diff(offsets).tolist()))
+
+        kept = [name for name in block.column_names() if name not in (self.column, "input_ids") and lane.wants(name)]
+        if block.table is not None or not kept:
+            columns = {} if block.table is None else {name: block.table[name] for name in kept}
+            return Block(pa.table(columns | {"input_ids": input_ids}), tags, block.skips)
+        rows = [{name: row[name] for name in kept if name in row} for row in block.data]
+        for row, document in zip(rows, input_ids.to_pylist()):
+            row["input_ids"] = document
+        return Block(rows, tags, block.skips)
 
 
-def _with_tokens(tag: Tag, count: int) -> Tag:
-    codes, credit = trace(tag)
-    return Trace(codes, ((codes[0], sum(rows for _, rows, _ in credit), count),)) if codes else tag
+def _with_tokens(tag: Tag, tokens: int) -> Tag:
+    origin = trace(tag)
+    if not origin.codes:
+        return tag
+    return Trace(origin.codes, ((origin.codes[0], origin.rows, tokens),))

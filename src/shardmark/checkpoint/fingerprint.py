@@ -1,0 +1,68 @@
+"""Whether two states belong to the same data and recipe, and if not, what differs.
+
+The text of a fingerprint's lines is part of the state format.
+"""
+
+from shardmark.checkpoint.state import Fingerprint, State
+from shardmark.errors import StateMismatchError
+
+BRANCH_SEPARATOR = " > "
+
+
+def branch_name(*names: str) -> str:
+    """The name of a source within a mixture within a mixture."""
+    return BRANCH_SEPARATOR.join(filter(None, names))
+
+
+def differences(theirs: Fingerprint, ours: Fingerprint, they: str, we: str) -> list[str]:
+    """A line for each branch that is not the same, with both values."""
+    found = []
+    for name in sorted(theirs.keys() | ours.keys()):
+        their_lines, our_lines = theirs.get(name, []), ours.get(name, [])
+        if their_lines == our_lines:
+            continue
+        only_theirs = [line for line in their_lines if line not in our_lines]
+        only_ours = [line for line in our_lines if line not in their_lines]
+        if not only_theirs and not only_ours:  # the same lines in another order
+            only_theirs, only_ours = their_lines, our_lines
+        source = f"source {name!r}: " if name else ""
+        found.append(f"{source}{they} has {only_theirs}, {we} has {only_ours}")
+    return found
+
+
+def check_same_recipe(saved: State, fresh: State) -> None:
+    """Refuse a state of other data or another recipe. A mixture's sources may come and go."""
+    theirs, ours = saved.fingerprint, fresh.fingerprint
+    if saved.weight_changes and fresh.weight_changes:
+        theirs, ours = _shared_sources(theirs, ours), _shared_sources(ours, theirs)
+    found = differences(theirs, ours, "the state", "this loader")
+    found += differences(option_lines(saved, fresh), option_lines(fresh, saved), "the state", "this loader")
+
+    revisions = set()
+    for name in saved.contents.keys() & fresh.contents.keys():
+        then, now = saved.contents[name], fresh.contents[name]
+        if then.kind == now.kind and then.digest != now.digest:
+            found.append(f"the files' contents were {then.digest} and are {now.digest}")
+            revisions.add(then.commit)
+    if found:
+        pins = "".join(f" Pin the saved data with load_dataset(..., revision={each!r})." for each in revisions if each)
+        raise StateMismatchError(
+            f"The state was saved for other data or another recipe: {'; '.join(found)}.{pins} "
+            "Restore what changed (an unseeded shuffle() changes at every start), or start without the state."
+        )
+
+
+def option_lines(state: State, other: State) -> Fingerprint:
+    """A state's reader options, for the sources that both states have them for."""
+    shared = state.reader_options.keys() & other.reader_options.keys()
+    return {name: [f"{key}={value}" for key, value in sorted(state.reader_options[name].items())] for name in shared}
+
+
+def _shared_sources(fingerprint: Fingerprint, other: Fingerprint) -> Fingerprint:
+    """The main line, and the branches of the mixture's sources that the other fingerprint has too."""
+    sources = {"", *map(_outermost, other)}
+    return {name: lines for name, lines in fingerprint.items() if _outermost(name) in sources}
+
+
+def _outermost(branch: str) -> str:
+    return branch.partition(BRANCH_SEPARATOR)[0]

@@ -1,0 +1,34 @@
+"""Joins the states that several ranks saved at one step."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from shardmark.checkpoint.encoding import dump_state, parse_state
+from shardmark.checkpoint.fingerprint import check_same_recipe
+from shardmark.errors import StateMismatchError
+
+_MUST_AGREE = ("epoch", "position", "lanes", "run", "weight_changes", "findings")
+
+
+def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Join the ranks' states of one step into one that has every lane's latest cursor.
+
+    Any one of them resumes the job; this only makes it faster where the ranks shared no process group::
+
+        loader.load_state_dict(merge_states([state_of_rank_0, state_of_rank_1]))
+    """
+    parsed = [parse_state(state) for state in states]
+    if not parsed:
+        raise ValueError("merge_states needs at least one state.")
+    merged, *others = parsed
+    for other in others:
+        check_same_recipe(other, merged)
+        for field in _MUST_AGREE:
+            ours, theirs = getattr(merged, field), getattr(other, field)
+            if ours != theirs:
+                raise StateMismatchError(
+                    f"The states differ in {field}: {ours} and {theirs}. Merge those of one step of one run."
+                )
+        merged.learn(other.cursors)
+        merged.ends |= other.ends
+    return dump_state(merged)

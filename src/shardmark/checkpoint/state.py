@@ -1,0 +1,112 @@
+"""Where a run stands. The position is the truth, and cursors are shortcuts to it.
+
+The fields' order and their names in JSON are part of the state format.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Annotated
+
+import msgspec
+
+from shardmark.checkpoint.cursor import Count
+from shardmark.order.sequence import samples_before
+
+MAX_LANES = 1 << 20
+
+Fingerprint = dict[str, list[str]]
+"""One line for each source and stage, by the name of its branch. The main line of the recipe is named ""."""
+
+Schedule = list[tuple[Count, dict[str, float]]]
+"""Mixture weights, each from a number of samples on."""
+
+
+class Totals(msgspec.Struct, array_like=True, gc=False):
+    """What one lane has delivered from one source in this epoch."""
+
+    rows: Count = 0
+    tokens: Count = 0
+    passes: Count = 0
+    faults: Count = 0
+    skipped_rows: Count = 0
+    skipped_files: Count = 0
+
+
+class LaneCursor(msgspec.Struct, array_like=True, gc=False):
+    """A shortcut into a lane: after ``count`` samples, its last stage stood at ``bookmark``."""
+
+    count: Count = 0
+    bookmark: object = None
+    totals: dict[str, Totals] = {}
+    first_draws: dict[int, Count] = {}  # by the position of a weight change, the mixture's first draw under it
+
+
+class WeightChange(msgspec.Struct, array_like=True):
+    """Mixture weights, and the position at which a resume brought them in."""
+
+    position: Count
+    schedule: Schedule
+
+
+class Content(msgspec.Struct, array_like=True):
+    """A digest of the ids that a store gives its files' contents, and the Hub commit that held them."""
+
+    kind: str
+    digest: str
+    commit: str
+
+
+class State(msgspec.Struct, kw_only=True):
+    epoch: Annotated[int, msgspec.Meta(ge=0)] = 0
+    position: Count = 0
+    step: Count = 0
+    known: Count = 0  # ``ends`` is complete up to here; behind the position only after a seek
+    lanes: Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)] = 1
+    run: Annotated[int, msgspec.Meta(ge=1)] = 1
+    fingerprint: Fingerprint = {}
+    contents: dict[str, Content] = {}
+    # What was found out once, by reading: the bounds of skip and take, and how a foreign iterable splits itself.
+    findings: dict[str, list[int]] = msgspec.field(default_factory=dict, name="facts")
+    weight_changes: list[WeightChange] = msgspec.field(default_factory=list, name="eras")
+    ends: dict[int, Count] = {}  # the number of samples of each lane that has run dry
+    cursors: dict[int, LaneCursor] = {}
+    # For each source that has some, the options that decide its rows. The first release did not save them.
+    reader_options: dict[str, dict[str, str]] = {}
+
+    def copy(self) -> "State":
+        twin = copy.copy(self)
+        twin.findings = dict(self.findings)
+        twin.ends = dict(self.ends)
+        twin.cursors = dict(self.cursors)
+        return twin
+
+    def at_start(self, epoch: int) -> "State":
+        """The same run at the start of an epoch. Of a mixture's weights, the latest stay."""
+        weights = [WeightChange(0, change.schedule) for change in self.weight_changes[-1:]]
+        return msgspec.structs.replace(
+            self, epoch=epoch, position=0, step=0, known=0, ends={}, cursors={}, weight_changes=weights
+        )
+
+    def lane_counts(self) -> dict[int, int]:
+        """How many samples of each lane are known to lie before the position."""
+        return samples_before(self.known, range(self.lanes), self.run, self.ends)
+
+    def learn(self, cursors: Mapping[int, LaneCursor], counts: Mapping[int, int] | None = None) -> None:
+        """Keep the later cursor of each lane, unless it lies beyond ``counts``."""
+        for lane, cursor in cursors.items():
+            is_later = lane not in self.cursors or cursor.count > self.cursors[lane].count
+            if is_later and (counts is None or cursor.count <= counts.get(lane, -1)):
+                self.cursors[lane] = cursor
+
+    def totals(self) -> dict[str, Totals]:
+        """Each source's totals over the lanes. ``passes`` counts those that every lane has finished."""
+        by_source: dict[str, list[Totals]] = {}
+        for cursor in self.cursors.values():
+            for name, totals in cursor.totals.items():
+                by_source.setdefault(name, []).append(totals)
+        sums = {}
+        for name, lanes in by_source.items():
+            columns = zip(*map(msgspec.structs.astuple, lanes))
+            sums[name] = Totals(*map(sum, columns))
+            sums[name].passes = min(totals.passes for totals in lanes)
+        return sums

@@ -1,0 +1,103 @@
+"""Ranks leave their lanes' cursors in the store, so that any one rank's state resumes the whole job quickly.
+
+Nothing here waits for another rank. Cursors are only shortcuts, so it does no harm if some are old or missing.
+"""
+
+import os
+import weakref
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgspec
+import torch.distributed as dist
+
+from shardmark.checkpoint.state import LaneCursor, State
+from shardmark.distributed.keys import KeySpace
+from shardmark.distributed.ranks import DataRank
+from shardmark.order.seeds import digest
+
+_RECENT = 3  # snapshots that are read first; older ones only when a rank is further ahead
+_decode_snapshots = msgspec.json.Decoder(list[tuple[str, dict[int, LaneCursor]]]).decode
+
+
+class CursorExchange:
+    def __init__(self, store: Any, rank: DataRank) -> None:
+        self.keys = KeySpace(store, rank.world_size)
+        self._rank = rank
+        self._snapshots: dict[int, bytes] = {}  # by their number, from 1
+        self._published = 0
+        self._present: list[int] = []  # the other ranks that have published
+        self._is_open = True
+        weakref.finalize(self, _leave, os.getpid(), self.keys).atexit = False
+
+    def publish(self, state: State, lanes: list[int]) -> None:
+        """Leave these lanes' cursors. Older ones are kept ever more sparsely, for ranks that are behind."""
+        self._published = newest = self._published + 1
+        cursors = {lane: state.cursors[lane] for lane in lanes if lane in state.cursors}
+        self._snapshots[newest] = msgspec.json.encode((_validity(state), cursors))
+        self._snapshots = {number: each for number, each in self._snapshots.items() if _is_kept(number, newest)}
+        snapshots = list(self._snapshots.values())
+        if self._is_open:
+            with self._closing_on_error():
+                self.keys.put(f"recent/{self._rank.rank}", _pack(snapshots[-_RECENT:]))
+                self.keys.put(f"older/{self._rank.rank}", _pack(snapshots[:-_RECENT]))
+
+    def collect(self, state: State) -> None:
+        """Learn the other ranks' cursors that are not beyond the state."""
+        if self._is_open:
+            with self._closing_on_error():
+                ranks_ahead = self._learn(state, "recent", self._publishers())
+                self._learn(state, "older", ranks_ahead)
+
+    def _publishers(self) -> list[int]:
+        """Reading a key that is not there would wait for it."""
+        if len(self._present) < self._rank.world_size - 1:
+            store = self.keys.store
+            others = [rank for rank in range(self._rank.world_size) if rank != self._rank.rank]
+            everyone = store.check([f"older/{rank}" for rank in others])
+            self._present = others if everyone else [rank for rank in others if store.check([f"older/{rank}"])]
+        return self._present
+
+    def _learn(self, state: State, part: str, ranks: list[int]) -> list[int]:
+        """Returns the ranks whose earliest snapshot in this part is still beyond the state."""
+        if not ranks:
+            return []
+        counts, validity = state.lane_counts(), _validity(state)
+        ranks_ahead = []
+        for rank, packed in zip(ranks, self.keys.store.multi_get([f"{part}/{rank}" for rank in ranks])):
+            snapshots = [cursors for valid, cursors in _decode_snapshots(zlib.decompress(packed)) if valid == validity]
+            for cursors in snapshots:
+                state.learn(cursors, counts)
+            if not snapshots or any(cursor.count > counts[lane] for lane, cursor in snapshots[0].items()):
+                ranks_ahead.append(rank)
+        return ranks_ahead
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except dist.DistError:  # the store's process has left
+            self._is_open = False
+
+
+def _is_kept(number: int, newest: int) -> bool:
+    """The first, and any whose age is at most twice the largest power of two that divides its number."""
+    return number == 1 or newest - number <= 2 * (number & -number)
+
+
+def _pack(snapshots: list[bytes]) -> bytes:
+    return zlib.compress(b"[%b]" % b",".join(snapshots), 1)
+
+
+def _validity(state: State) -> str:
+    """Cursors are of use only to a state that has the same of these."""
+    weights = [(change.position, change.schedule) for change in state.weight_changes[-1:]]
+    return digest(state.epoch, state.lanes, state.run, weights)
+
+
+def _leave(owner: int, keys: KeySpace) -> None:
+    if os.getpid() == owner and dist.is_initialized():
+        with suppress(dist.DistError):
+            keys.leave()

@@ -1,0 +1,37 @@
+"""How batches travel between the processes of one job. They are pickled, which a saved state never is."""
+
+import io
+import pickle
+from typing import Any
+
+import cloudpickle
+import torch
+
+
+class _TensorsAsBytes:
+    """Shared memory costs about 2 ms a tensor, and torch's own pickling little less."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and value.layout is torch.strided and value.is_cpu and not value.requires_grad:
+            try:
+                return torch.from_numpy, (value.contiguous().numpy(),)
+            except (TypeError, RuntimeError):  # a type that numpy lacks
+                pass
+        inherited = getattr(super(), "reducer_override", None)
+        return inherited(value) if inherited else NotImplemented
+
+
+class _ByName(_TensorsAsBytes, pickle.Pickler):
+    pass
+
+
+class _ByValue(_TensorsAsBytes, cloudpickle.Pickler):  # type: ignore[misc]
+    pass
+
+
+def dumps(value: Any) -> bytes:
+    try:
+        _ByName(buffer := io.BytesIO(), 5).dump(value)
+    except (pickle.PicklingError, AttributeError):  # a class that was defined in a function or a notebook
+        _ByValue(buffer := io.BytesIO(), 5).dump(value)
+    return buffer.getvalue()

@@ -1,0 +1,90 @@
+"""A part of datasets' tree that datasets itself must run, in the form that the fallback reader takes."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from shardmark.hf import tree
+from shardmark.hf.tree import Step
+from shardmark.order.seeds import digest
+from shardmark.readers.fallback import Redirect
+
+_RELAYED = ("Arrow", "Csv", "Json", "Parquet", "Text", "Xml")  # builders whose rows do not hold their file's URL
+_SETTINGS = ("n", "num_times", "buffer_size", "step", "offset", "probabilities", "stopping_strategy", "column_names")
+_NO_BEARING_ON_ROWS = {
+    *("name", "version", "description", "data_dir", "data_files", "features", "columns", "usecols"),
+    *("batch_size", "block_size", "chunksize", "use_threads", "memory_map", "verbose", "fragment_scan_options"),
+}
+
+
+class StreamShards:
+    """A leaf is read shard by shard. Any larger tree is read as one shard."""
+
+    def __init__(self, step: Step) -> None:
+        steps = list(tree.all_steps(step))
+        leaves = [each for each in steps if tree.kind_of(each) in tree.LEAVES]
+        is_leaf = tree.kind_of(step) in tree.LEAVES
+        self._step = step
+        self.count: int = step.num_shards if is_leaf else 1
+        self.format = tree.format_of(tree.builder_of(leaves[0])) if leaves else ""
+        self.label = _label(steps, [self.format.lower() or "generator"] if leaves else [])
+        self.options = _options(leaves)
+        self.pure = is_leaf and bool(tree.builder_of(step))
+        self.locations = [location for leaf in leaves for location in tree.locations_of(leaf)]
+
+    def open(self, shard: int, redirect: Redirect) -> Iterator[Any]:
+        step = self._step.shard_data_sources(self.count, shard) if self.count > 1 else self._step
+        step = tree.with_arguments(step, partial(_redirected, redirect))
+        step._init_state_dict()
+        return (item for _, item in (step.iter_arrow() if step.iter_arrow else step))
+
+
+def _redirected(redirect: Redirect, leaf: Step) -> dict[str, Any]:
+    """A leaf's arguments, with its files read through our retries."""
+    key, entries = tree.file_entries(leaf)
+    if not key or tree.format_of(tree.builder_of(leaf)) not in _RELAYED:
+        return dict(leaf.kwargs)
+    relayed = []
+    for entry, location in zip(entries, tree.locations_of(leaf)):
+        chain, _ = tree.split_entry(entry)
+        url = chain + redirect(location.url)
+        relayed.append(url if isinstance(entry, str) else [url])
+    return {**leaf.kwargs, key: relayed}
+
+
+def _label(steps: list[Step], formats: list[str]) -> str:
+    """For the fingerprint: the format, the last few steps, and a digest of all their settings."""
+    seeds = [tree.seed_of(step) for step in steps if tree.kind_of(step) in ("BufferShuffled", "RandomlyCycling")]
+    shaping = [
+        step for step in steps if tree.children(step) and tree.kind_of(step) not in (*tree.INVISIBLE, "Formatted")
+    ]
+    settings = [(tree.kind_of(step), *(str(getattr(step, name, "")) for name in _SETTINGS)) for step in shaping]
+    kinds = [tree.kind_of(step).lower() for step in shaping[:4]]
+    return " ".join([*formats, *kinds, digest(settings, seeds)])
+
+
+def _options(leaves: list[Step]) -> dict[str, str]:
+    """The options of ``load_dataset`` that are not at their defaults, so that a new option in datasets is no change."""
+    options = {}
+    builders = dict.fromkeys(filter(None, map(tree.builder_of, leaves)))
+    for number, builder in enumerate(builders):
+        for field in dataclasses.fields(builder.config):
+            value = _describe(getattr(builder.config, field.name))
+            if field.name not in _NO_BEARING_ON_ROWS and value != _describe(field.default):
+                name = f"{field.name} of part {number}" if number else field.name
+                options[name] = value if len(value) <= 60 else digest(value)
+    return options
+
+
+def _describe(value: Any) -> str:
+    """Text that is the same in every process: it holds no object's address, and no set in its chance order."""
+    if value is None or isinstance(value, str | bytes | int | float):
+        return ascii(value)
+    if isinstance(value, Mapping):
+        return _describe({(_describe(key), _describe(item)) for key, item in value.items()})
+    if isinstance(value, set | frozenset):
+        return f"{{{', '.join(sorted(map(_describe, value)))}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_describe, value))}]"
+    return type(value).__name__

@@ -1,0 +1,117 @@
+"""Looks into a stream of datasets, which is a tree of iterables with files or a generator at each leaf.
+
+The names here are datasets' private ones. The tests run on its oldest and its newest release.
+"""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from datasets import DownloadConfig, IterableDataset
+from datasets.utils.file_utils import _prepare_path_and_storage_options
+
+from shardmark.order.seeds import derive_seed
+from shardmark.storage.files import Location
+
+Step = Any
+"""One of datasets' iterables."""
+
+LEAVES = ("", "Arrow", "ShuffledDataSources", "ShuffledDataSourcesArrow")
+INVISIBLE = ("RebatchedArrow", "InterleavedShards")  # they change how rows travel, and not which there are
+_FILE_LISTS = ("files_iterables", "files", "tar_paths")
+
+
+def top_step(stream: IterableDataset) -> Step:
+    """The tree as one process would iterate it in its first epoch."""
+    plain = copy.copy(stream)
+    plain._distributed = None
+    plain._epoch = 0
+    plain._starting_state_dict = None
+    return plain._prepare_ex_iterable_for_iteration()
+
+
+def node_split(stream: IterableDataset) -> tuple[int, int] | None:
+    """The rank and world size given to ``split_dataset_by_node``. We do that split, and datasets does not."""
+    return stream._distributed and (stream._distributed.rank, stream._distributed.world_size)
+
+
+def kind_of(step: Step) -> str:
+    """The name of its class, less the endings that all have."""
+    if not type(step).__module__.startswith("datasets."):
+        return "unknown"
+    return type(step).__name__.removesuffix("Iterable").removesuffix("Examples").removesuffix("MultiSources")
+
+
+def children(step: Step) -> list[Step]:
+    return [step.ex_iterable] if hasattr(step, "ex_iterable") else list(getattr(step, "ex_iterables", ()))
+
+
+def all_steps(step: Step) -> Iterator[Step]:
+    yield step
+    for child in children(step):
+        yield from all_steps(child)
+
+
+def seed_of(step: Step) -> int:
+    """A seed of ours that stands for the state of the step's generator."""
+    state = step.generator.bit_generator.state["state"]
+    return derive_seed(sorted(map(str, state.values()))) % 2**32
+
+
+def with_arguments(step: Step, arguments_of: Callable[[Step], dict[str, Any]]) -> Step:
+    """A copy of a tree that shares no progress with it, and whose leaves get other arguments."""
+    step = copy.copy(step)
+    if hasattr(step, "ex_iterable"):
+        step.ex_iterable = with_arguments(step.ex_iterable, arguments_of)
+    elif hasattr(step, "ex_iterables"):
+        step.ex_iterables = [with_arguments(child, arguments_of) for child in step.ex_iterables]
+    elif kind_of(step) in LEAVES:
+        step.kwargs = arguments_of(step)
+    return step
+
+
+def builder_of(leaf: Step) -> Any:
+    """The builder behind a leaf if it is one that reads files, or else None."""
+    generate = getattr(leaf, "generate_tables_fn", None) or getattr(leaf, "generate_examples_fn", None)
+    builder: Any = getattr(generate, "__self__", None)
+    return builder if format_of(builder) and getattr(builder.config, "data_files", None) else None
+
+
+def format_of(builder: Any) -> str:
+    """The name of datasets' own class. For a Hub repo it makes a subclass that is named after the repo."""
+    for base in type(builder).__mro__:
+        is_packaged = base.__module__.startswith("datasets.packaged_modules.")
+        if is_packaged and hasattr(sys.modules[base.__module__], base.__name__):
+            return base.__name__
+    return ""
+
+
+def file_entries(leaf: Step) -> tuple[str, list[Any]]:
+    """The name of the leaf's argument that lists its files, and that list."""
+    for key in _FILE_LISTS if builder_of(leaf) else ():
+        entries = leaf.kwargs.get(key)
+        if isinstance(entries, list) and all(isinstance(_entry_url(entry), str) for entry in entries):
+            return key, entries
+    return "", []
+
+
+def split_entry(entry: Any) -> tuple[str, str]:
+    """An entry's chain of decompressors, as in ``gzip://name::``, and the URL of its file."""
+    chain, separator, url = str(_entry_url(entry)).rpartition("::")
+    return chain + separator, url
+
+
+def locations_of(leaf: Step) -> list[Location]:
+    builder = builder_of(leaf)
+    config = builder and DownloadConfig(token=builder.token, storage_options=builder.storage_options)
+    locations = []
+    for chain, url in map(split_entry, file_entries(leaf)[1]):
+        url, options = _prepare_path_and_storage_options(url, config) if "://" in url else (url, {})
+        locations.append(Location(url, options, codec=chain.partition("://")[0]))
+    return locations
+
+
+def _entry_url(entry: Any) -> Any:
+    """An entry is a URL, or a lazy iterable that was made from one."""
+    return getattr(entry, "args", [entry])[0]

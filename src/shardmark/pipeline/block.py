@@ -1,0 +1,169 @@
+"""Rows on their way through a lane: in Arrow columns for as long as nothing needs them as dicts.
+
+A block may be shared between lanes, so a stage makes a new one and leaves its input as it is.
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+
+from shardmark.pipeline.origins import Tag
+
+Row = dict[str, Any]
+Data: TypeAlias = "pa.Table | list[Row]"
+_WIDE_ROW_BYTES = 1024
+_DICT_BYTES = 200
+
+
+class Skip(NamedTuple):
+    """Something bad that was passed over. It travels with the next row, and so counts exactly once."""
+
+    source: str
+    rows: int
+    files: int
+    message: str
+
+
+@dataclass(slots=True)
+class Block:
+    data: Data
+    tags: list[Tag]  # one for each row
+    skips: tuple[Skip, ...] = ()
+    features: Mapping[str, Any] | None = None  # set while ``data`` holds stored values of these types
+    decode: Callable[[Data], list[Any]] | None = None  # turns ``data`` into samples; put off until they are needed
+
+    def __len__(self) -> int:
+        return len(self.tags)
+
+    def __bool__(self) -> bool:
+        return True  # also without rows: it may carry skips
+
+    @property
+    def table(self) -> "pa.Table | None":
+        """The data, if it is in columns."""
+        return None if isinstance(self.data, list) else self.data
+
+    @property
+    def nbytes(self) -> int:
+        """Exact for columns, and rough for dicts."""
+        if isinstance(self.data, list):
+            return sum(_DICT_BYTES + sum(map(sys.getsizeof, row.values())) for row in self.data)
+        return int(self.data.nbytes)
+
+    def rows(self) -> list[Any]:
+        return self.decode(self.data) if self.decode else plain_rows(self.data)
+
+    def column_names(self) -> list[str]:
+        """Of a block that has nothing left to decode."""
+        if isinstance(self.data, list):
+            return list(dict.fromkeys(chain.from_iterable(self.data)))
+        return list(self.data.column_names)
+
+    def column(self, name: str) -> list[Any]:
+        if self.table is not None and not self.decode:
+            values: list[Any] = self.table[name].to_pylist()
+            return values
+        return [row[name] for row in self.rows()]
+
+    def cut(self, start: int, stop: int) -> "Block":
+        """Consecutive rows, without a copy. The skips go with the first row."""
+        if start == 0 and stop >= len(self.tags):
+            return self
+        skips = () if start else self.skips
+        return Block(self.data[start:stop], self.tags[start:stop], skips, self.features, self.decode)
+
+    def pick(self, indices: NDArray[np.intp], nbytes: int | None = None) -> "Block":
+        """These rows in this order, with all the skips. Whoever picks again and again can pass ``nbytes``."""
+        order = indices.tolist()
+        data = [self.data[i] for i in order] if isinstance(self.data, list) else _take(self.data, indices, nbytes)
+        return Block(data, [self.tags[i] for i in order], self.skips, self.features, self.decode)
+
+
+def no_rows(*skips: Skip) -> Block:
+    return Block([], [], skips)
+
+
+def join(blocks: Sequence[Block]) -> Block:
+    """Concatenate, without copying columns. Blocks of different kinds meet as rows."""
+    if len(blocks) == 1:
+        return blocks[0]
+    skips = tuple(chain.from_iterable(block.skips for block in blocks))
+    filled = [block for block in blocks if block.tags]
+    if not filled:
+        return no_rows(*skips)
+    first = filled[0]
+    tags = list(chain.from_iterable(block.tags for block in filled))
+    if not all(_same_kind(first, block) for block in filled[1:]):
+        return Block([row for block in filled for row in block.rows()], tags, skips)
+    parts = [block.data for block in filled]
+    data = list(chain.from_iterable(parts)) if first.table is None else pa.concat_tables(parts)
+    return Block(data, tags, skips, first.features, first.decode)
+
+
+def plain_rows(data: Data) -> list[Row]:
+    if isinstance(data, list):
+        return data
+    if not data.num_columns:
+        return [{} for _ in range(len(data))]
+    names = data.column_names
+    columns = [column.to_pylist() for column in data.columns]
+    return [dict(zip(names, values)) for values in zip(*columns)]
+
+
+def tensor_columns(table: pa.Table) -> dict[str, torch.Tensor]:
+    """Columns of fixed-size lists, each as one tensor that owns its memory."""
+    tensors = {}
+    for name, column in zip(table.column_names, table.columns):
+        parts = [chunk.flatten().to_numpy(zero_copy_only=False) for chunk in column.chunks]
+        tensors[name] = torch.from_numpy(np.concatenate(parts)).view(len(table), -1)
+    return tensors
+
+
+def tensor_rows(table: pa.Table) -> list[Row]:
+    """The ``decode`` of packed sequences."""
+    columns = tensor_columns(table) if len(table) else {}
+    return [{name: column[i].clone() for name, column in columns.items()} for i in range(len(table))]
+
+
+def _same_kind(first: Block, second: Block) -> bool:
+    if first.decode != second.decode or (first.features is not second.features and first.features != second.features):
+        return False
+    if first.table is None or second.table is None:
+        return first.table is second.table
+    return bool(first.table.schema.equals(second.table.schema))
+
+
+def _take(table: pa.Table, indices: NDArray[np.intp], nbytes: int | None) -> pa.Table:
+    """``Table.take`` first copies all chunks into one, which is slow for a few rows and fails beyond 2 GB."""
+    if not table.num_columns:
+        return table.slice(0, len(indices))
+    if len(indices) in (0, len(table)) or table.column(0).num_chunks == 1:
+        return table.take(indices)
+    batches = table.to_batches()
+    starts = np.cumsum([0, *map(len, batches)])
+    if (table.nbytes if nbytes is None else nbytes) > _WIDE_ROW_BYTES * len(table):
+        return _take_wide_rows(batches, starts, indices)
+
+    # Take each batch's rows in their stored order, and then put them in the wanted one.
+    ascending = np.sort(indices)
+    cuts = np.searchsorted(ascending, starts).tolist()
+    parts = []
+    for batch, start, low, high in zip(batches, starts, cuts, cuts[1:]):
+        if low < high:
+            parts.append(batch.take(ascending[low:high] - start))
+    return pa.Table.from_batches(parts).take(np.searchsorted(ascending, indices))
+
+
+def _take_wide_rows(batches: list[pa.RecordBatch], starts: NDArray[Any], indices: NDArray[np.intp]) -> pa.Table:
+    """For wide rows, a slice for each costs less than a second copy."""
+    homes = np.searchsorted(starts, indices, side="right") - 1
+    offsets = indices - starts[homes]
+    rows = [batches[home].slice(offset, 1) for home, offset in zip(homes.tolist(), offsets.tolist())]
+    return pa.Table.from_batches([pa.concat_batches(rows)])

@@ -1,0 +1,81 @@
+"""Brings stored values to the types that a stream declares, with datasets' own casts.
+
+A value's cast never depends on its neighbours, so it is the same wherever reading began.
+"""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pyarrow as pa
+from datasets import Features
+from datasets.features.features import cast_to_python_objects
+from datasets.table import cast_array_to_feature
+
+from shardmark.pipeline.block import Data, Row
+
+_PYTHON_TYPES = {"string": str, "large_string": str, "int64": int, "float64": float, "bool": bool}
+
+
+class Caster:
+    """Casts columns to some features, or to those of them that are wanted. A column that a file lacks is all None."""
+
+    def __init__(self, features: Mapping[str, Any], wants: Callable[[str], bool] = lambda name: True) -> None:
+        self.features = Features({name: feature for name, feature in features.items() if wants(name)})
+        self._types = {field.name: field.type for field in self.features.type}
+        self._unknown = {name for name, arrow_type in self._types.items() if _is_unknown(arrow_type)}
+
+    def table(self, table: pa.Table) -> pa.Table:
+        if not self._types:
+            return table.select([])
+        present = table.column_names
+        stored = {name: table[name] if name in present else pa.nulls(len(table)) for name in self._types}
+        return pa.table({name: self._cast_array(name, array) for name, array in stored.items()})
+
+    def rows(self, rows: list[Row]) -> list[Row]:
+        names = list(self._types)
+        if not names:
+            return [{} for _ in rows]
+        stored = [[row.get(name) for row in rows] for name in names]
+        cast = list(map(self._cast_values, names, stored))
+        unchanged = all(map(operator.is_, cast, stored))
+        if unchanged and all(list(row) == names for row in rows):
+            return rows
+        return [dict(zip(names, values)) for values in zip(*cast)]
+
+    def _cast_array(self, name: str, array: Any) -> Any:
+        if name in self._unknown or array.type == self._types[name]:
+            return array
+        return cast_array_to_feature(array, self.features[name])
+
+    def _cast_values(self, name: str, values: list[Any]) -> list[Any]:
+        feature = self.features[name]
+        fitting = _PYTHON_TYPES.get(feature.dtype) if type(feature).__name__ == "Value" else None
+        if name in self._unknown or set(map(type, values)) <= {fitting, type(None)}:
+            return values
+        if "json" in str(self._types[name]):  # fields of mixed types are stored as JSON text
+            return list(self.features.encode_column(values, name))
+        return list(self._cast_array(name, _as_array(values)).to_pylist())
+
+
+def as_table(data: Data, caster: Caster | None = None) -> pa.Table:
+    """Rows as columns, with the caster's types if there is one."""
+    if not isinstance(data, list):
+        return data
+    if caster is None:
+        return pa.Table.from_pylist(cast_to_python_objects(data, only_1d_for_numpy=True))
+    columns = {name: _as_array([row.get(name) for row in data]) for name in caster.features}
+    return caster.table(pa.table(columns))
+
+
+def _is_unknown(arrow_type: pa.DataType) -> bool:
+    """Whether a type was inferred from nulls or empty lists. It says nothing, so values stay as files hold them."""
+    children = (arrow_type.field(i).type for i in range(arrow_type.num_fields))
+    return bool(pa.types.is_null(arrow_type)) or any(map(_is_unknown, children))
+
+
+def _as_array(values: list[Any]) -> pa.Array:
+    try:
+        return pa.array(values)
+    except pa.ArrowException:  # a function's images or tensors
+        return pa.array(cast_to_python_objects(values, only_1d_for_numpy=True))

@@ -1,0 +1,111 @@
+"""What a node is told about the lane that it works for, and what it does about a bad row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardmark.checkpoint.state import Schedule
+from shardmark.errors import DataError, FetchError, summary
+from shardmark.pipeline.block import Block, Skip
+from shardmark.pipeline.context import ProcessContext
+from shardmark.pipeline.origins import Tag, first_code
+from shardmark.storage.retry import is_network_error
+
+
+@dataclass(frozen=True)
+class FaultPolicy:
+    """What to do about faults. It never changes the order, so it is no part of the fingerprint."""
+
+    skip: bool = False
+    max_skipped: int = 1000
+    retry_seconds: float = 600
+
+    def reject(self, error: DataError, source: str, rows: int = 1, files: int = 0) -> Skip:
+        """Raise for bad data, or return the record of skipping it."""
+        if not self.skip:
+            reason = f'{error.reason} (on_error="skip" passes over bad data)'
+            raise DataError(reason, error.file, error.row) from error.__cause__
+        return Skip(source, rows, files, str(error))
+
+    def check_count(self, faults: int, last: Skip) -> None:
+        if faults > self.max_skipped:
+            raise DataError(
+                f"More than max_skipped={self.max_skipped} bad rows or files in one epoch. The last: {last.message}"
+            )
+
+
+class Shuffling(NamedTuple):
+    """The arguments of ``shuffle``."""
+
+    seed: int
+    buffer_size: int
+    spread: int | None
+
+
+@dataclass
+class LaneWeights:
+    """The weights of a lane's mixture, each from a draw on, and how many draws the mixture has made."""
+
+    schedules: list[tuple[int, Schedule]] = field(default_factory=list)
+    draws: int = 0
+
+
+def all_columns(name: str) -> bool:
+    return True
+
+
+@dataclass(frozen=True)
+class Lane:
+    """A lane as one node sees it. A stage tells its input something by handing it a changed copy."""
+
+    context: ProcessContext
+    index: int
+    count: int  # of lanes
+    run: int
+    seed: int  # the loader's
+    key: tuple[int | str, ...]  # for seeds: the epoch, then the branches and passes on the way down
+    branch: str = ""
+    source: int = 0  # the number, within the recipe, of the branch's first source
+    passes: int = 0  # that are over
+    shuffling: Shuffling | None = None  # of the nearest shuffle above
+    wants: Callable[[str], bool] = all_columns  # whether anything above needs a column
+    weights: LaneWeights | None = None  # for the mixture that a resume may reweight
+
+    def share(self, index: int) -> int:
+        """The part of the data that a lane reads. It moves with each pass, so that no rows are favoured."""
+        return (index + self.passes) % self.count
+
+    def error(self, reason: str, tag: Tag) -> DataError:
+        """An error that names a row's file and number."""
+        return self.context.origins.error(reason, first_code(tag))
+
+    def rows(self, block: Block) -> list[Any]:
+        """A block's rows, or an error that names the one that does not decode."""
+        try:
+            return block.rows()
+        except Exception:
+            self.sound_rows(block, FaultPolicy(), Block.rows, "does not decode")
+            raise
+
+    def decoded(self, block: Block) -> Block:
+        """The block with nothing left to decode."""
+        return Block(self.rows(block), block.tags, block.skips) if block.decode else block
+
+    def sound_rows(self, block: Block, policy: FaultPolicy, attempt: Callable[[Block], object], fault: str) -> Block:
+        """The rows on which ``attempt`` succeeds. The others are rejected, one by one."""
+        sound = []
+        skips = block.skips
+        for index, tag in enumerate(block.tags):
+            try:
+                attempt(block.cut(index, index + 1))
+                sound.append(index)
+            except (DataError, ImportError, MemoryError):
+                raise
+            except Exception as error:
+                bad_row = self.error(f"{fault}: {summary(error)}", tag)
+                if is_network_error(error):
+                    raise FetchError(*bad_row.args) from error
+                skips += (policy.reject(bad_row, self.context.origins.branch(first_code(tag))),)
+        return replace(block.pick(np.array(sound, dtype=np.intp)), skips=skips)

@@ -1,0 +1,165 @@
+"""The one protocol of sources and stages. A recipe is a tree of such nodes, and each lane opens that tree anew.
+
+``node.open(lane, cursor)`` yields blocks, each with the cursor after it. Opened at that cursor, the node yields the
+rows that follow. None is the start. Nodes do not change while they run, so all lanes can share them.
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+from typing_extensions import Self
+
+from shardmark.checkpoint.cursor import START, Bookmark, Cursor, parse_cursor
+from shardmark.checkpoint.fingerprint import branch_name
+from shardmark.checkpoint.state import Fingerprint
+from shardmark.pipeline.block import Block
+from shardmark.pipeline.lane import FaultPolicy, Lane
+from shardmark.pipeline.stream import RowStream
+
+C = TypeVar("C")
+Blocks = Iterator[tuple[Block, C]]
+
+
+class Node(ABC, Generic[C]):
+    """A source or a stage, whose cursors are of type ``C``."""
+
+    cursor_type: Any  # ``C`` again, for validation
+    policy: FaultPolicy
+    endless = False
+
+    @abstractmethod
+    def open(self, lane: Lane, cursor: C | None) -> Blocks[C]:
+        """Open the inputs at once, so that they start to read ahead, and return the lazy blocks."""
+
+    @abstractmethod
+    def fingerprint(self) -> Fingerprint:
+        """Everything about this node and those below it that decides the order."""
+
+    def inputs(self) -> dict[str, "AnyNode"]:
+        """By the name of their branch; a stage's one input is named ""."""
+        return {}
+
+    def input_cursors(self, cursor: C) -> list[tuple["AnyNode", object]]:
+        """The inputs' cursors within this node's."""
+        return []
+
+    def resume(self, lane: Lane, saved: object) -> Blocks[object]:
+        """As ``open``, for a cursor that may have come through JSON."""
+        return self.open(lane, parse_cursor(self.cursor_type, saved))
+
+    def stream(self, lane: Lane, bookmark: Bookmark = START) -> RowStream:
+        return RowStream(self.resume(lane, bookmark.cursor), self.policy, bookmark)
+
+    def cursors(self, saved: object) -> Iterator[tuple["AnyNode", Any]]:
+        """Validate a saved cursor, and yield it and all those within it, each with its node."""
+        cursor: C | None = parse_cursor(self.cursor_type, saved)
+        if cursor is not None:
+            yield self, cursor
+            for node, inner in self.input_cursors(cursor):
+                yield from node.cursors(inner)
+
+    def nodes(self, name: str = "") -> Iterator[tuple[str, "AnyNode"]]:
+        """This node and all below it, each with the name of its branch."""
+        yield name, self
+        for label, node in self.inputs().items():
+            yield from node.nodes(branch_name(name, label))
+
+    def main_line(self) -> Iterator["AnyNode"]:
+        """This node and those below it, down to a source or to a node with several inputs."""
+        yield self
+        if parent := self.inputs().get(""):
+            yield from parent.main_line()
+
+    def find(self, kind: type["N"]) -> list["N"]:
+        """The nodes of a class, from this one down."""
+        return [node for _, node in self.nodes() if isinstance(node, kind)]
+
+
+AnyNode = Node[Any]
+N = TypeVar("N", bound=AnyNode)
+
+
+class SingleInput(Node[C]):
+    """A node with one input. ``label`` is its line in the fingerprint; one that cannot change the order has none."""
+
+    def __init__(self, parent: AnyNode, label: str) -> None:
+        self.parent = parent
+        self.label = label
+        self.policy = parent.policy
+        self.endless = parent.endless
+
+    def fingerprint(self) -> Fingerprint:
+        lines = self.parent.fingerprint()
+        if self.label:
+            lines[""] = [*lines[""], self.label]
+        return lines
+
+    def inputs(self) -> dict[str, AnyNode]:
+        return {"": self.parent}
+
+    def with_parent(self, parent: AnyNode) -> Self:
+        node = copy.copy(self)
+        node.parent = parent
+        return node
+
+
+class StageCursor(Cursor, frozen=True):
+    """Where a stage takes up its input again. A stage that has more to remember adds fields."""
+
+    input: Bookmark
+
+
+S = TypeVar("S", bound=StageCursor)
+
+
+class Stage(SingleInput[S]):
+    """A node that takes rows from its input and yields others. Most stages are of this kind.
+
+    To resume exactly, it must take amounts that depend on nothing but its cursor and the rows, and pass each of the
+    input's skips on once.
+    """
+
+    start: S  # the cursor in front of the first row
+
+    @abstractmethod
+    def blocks(self, rows: RowStream, lane: Lane, cursor: S) -> Blocks[S]:
+        """The output from ``cursor`` on. ``rows`` stands at ``cursor.input``."""
+
+    def input_lane(self, lane: Lane) -> Lane:
+        """What the input is told. A stage that reads columns must ask for them here."""
+        return lane
+
+    def open(self, lane: Lane, cursor: S | None) -> Blocks[S]:
+        cursor = cursor or self.start
+        rows = self.parent.stream(self.input_lane(lane), cursor.input)
+        return self.blocks(rows, lane, cursor)
+
+    @property
+    def cursor_type(self) -> type[S]:
+        return type(self.start)
+
+    def input_cursors(self, cursor: S) -> list[tuple[AnyNode, object]]:
+        return [(self.parent, cursor.input.cursor)]
+
+
+class BlockStage(SingleInput[object]):
+    """A node that changes each block by itself, and so needs no cursor but its input's."""
+
+    cursor_type = object
+
+    @abstractmethod
+    def converter(self, lane: Lane) -> Callable[[Block], Block]:
+        """The function that changes this lane's blocks."""
+
+    def input_lane(self, lane: Lane) -> Lane:
+        return lane
+
+    def open(self, lane: Lane, cursor: object) -> Blocks[object]:
+        convert = self.converter(lane)
+        blocks = self.parent.resume(self.input_lane(lane), cursor)
+        return ((convert(block), after) for block, after in blocks)
+
+    def input_cursors(self, cursor: object) -> list[tuple[AnyNode, object]]:
+        return [(self.parent, cursor)]

@@ -1,0 +1,109 @@
+"""Where a sample came from. On its way that is one integer a row, its *code*, which costs next to nothing to carry."""
+
+from typing import NamedTuple, Protocol
+
+from shardmark.errors import DataError
+
+FIELD_BITS = 48
+_FIELD = 1 << FIELD_BITS
+
+
+class Origin(NamedTuple):
+    """A row of a file. ``row`` counts from 0; in JSON Lines it is the line, blank ones included."""
+
+    source: str
+    file: str
+    row: int
+
+
+class Address(NamedTuple):
+    """The fields of a code. ``row`` counts from the byte ``anchor``, for readers that start in mid-file."""
+
+    source: int
+    passes: int
+    file: int
+    anchor: int
+    row: int
+
+
+CODE_BYTES = len(Address._fields) * FIELD_BITS // 8
+PASS_SHIFT = 3 * FIELD_BITS
+"""Codes that are equal above this bit come from one pass of one source."""
+
+
+def encode(address: Address) -> int:
+    """Consecutive rows have consecutive codes."""
+    code = 0
+    for field in address:
+        code = code << FIELD_BITS | field
+    return code
+
+
+def decode(code: int) -> Address:
+    return Address(*((code >> shift * FIELD_BITS) % _FIELD for shift in (4, 3, 2, 1, 0)))
+
+
+def source_and_pass(shifted_code: int) -> tuple[int, int]:
+    """The fields of ``code >> PASS_SHIFT``."""
+    return divmod(shifted_code, _FIELD)
+
+
+Credit = tuple[int, int, int]
+"""A code, and the rows and tokens that it adds to the totals of its source."""
+
+
+class Trace(NamedTuple):
+    """The origin of a sample that is more than one plain row. A row that feeds many samples is credited once."""
+
+    codes: tuple[int, ...]
+    credits: tuple[Credit, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for _, rows, _ in self.credits)
+
+
+Tag = int | Trace
+"""What each row of a block carries: a code, or a trace."""
+
+NOWHERE = Trace((), ())
+
+
+def trace(tag: Tag) -> Trace:
+    return Trace((tag,), ((tag, 1, 0),)) if isinstance(tag, int) else tag
+
+
+def first_code(tag: Tag) -> int | None:
+    if isinstance(tag, int):
+        return tag
+    return tag.codes[0] if tag.codes else None
+
+
+class OriginLookup(Protocol):
+    """Turns codes back into names. Only the whole recipe can."""
+
+    def locate(self, code: int) -> Origin:
+        """This may read the file, to count the lines in front of a row."""
+
+    def error(self, reason: str, code: int | None) -> DataError:
+        """An error at a row. It never waits for a long count of lines."""
+
+    def branch(self, code: int | None) -> str:
+        """The name of the source's branch, as the totals have it."""
+
+
+class CurrentRow:
+    """The row that a worker is at, in memory that outlives the worker, so that its death can be placed."""
+
+    memory: memoryview | None = None
+
+    @classmethod
+    def set(cls, tag: Tag) -> None:
+        if cls.memory is not None:
+            code = first_code(tag)
+            cls.memory[:] = (0 if code is None else code + 1).to_bytes(CODE_BYTES, "big")
+
+    @staticmethod
+    def parse(memory: bytes) -> int | None:
+        stored = int.from_bytes(memory, "big")
+        return stored - 1 if stored else None

@@ -1,0 +1,137 @@
+"""Any other stream, read by datasets itself. A resume replays the current shard."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from shardmark.errors import DataError, FetchError, summary
+from shardmark.order.seeds import derive_seed
+from shardmark.pipeline.block import Block, join
+from shardmark.pipeline.lane import FaultPolicy
+from shardmark.pipeline.node import Blocks
+from shardmark.pipeline.seeding import seeded
+from shardmark.readers.reader import Access, Reader, Reading, UnreadableFile
+from shardmark.readers.sequential import Chunk, Stride
+from shardmark.storage.files import Listing, Location
+from shardmark.storage.relay import relay
+from shardmark.storage.retry import is_network_error
+
+_ROWS = 32  # pulled under one seed
+_MISREAD_CSV_COLUMN = re.compile(r"[;\t]|^\s|\s$|^Unnamed: [1-9]|^__index_level_")
+
+Redirect = Callable[[str], str]
+
+
+class Shards(Protocol):
+    """A stream of datasets, as the translation hands it over."""
+
+    count: int
+    format: str  # the name of its builder, if it has one
+    label: str  # for the fingerprint
+    options: dict[str, str]
+    pure: bool
+    locations: list[Location]
+
+    def open(self, shard: int, redirect: Redirect) -> Iterator[Any]:
+        """Yield rows, or tables of them. A file is to be read from the URL that ``redirect`` gives for it."""
+
+
+class FallbackReader(Reader[int]):
+    """Its "files" are the stream's shards."""
+
+    kind = "opaque"
+
+    def __init__(self, shards: Shards, policy: FaultPolicy) -> None:
+        super().__init__(Listing(shards.locations, policy.retry_seconds), policy)
+        self.shards = shards
+        self.pure = shards.pure
+        self._shards_are_files = len(shards.locations) == shards.count
+
+    def access(self) -> Access:
+        return "replaying"
+
+    def sizes(self) -> list[int]:
+        return super().sizes() if self._shards_are_files else [1] * self.shards.count
+
+    def name(self, file: int) -> str:
+        return super().name(file) if self._shards_are_files else f"shard {file}"
+
+    def settings(self) -> list[str]:
+        return [f"{self.shards.count} shards of {self.shards.label}"]
+
+    def options(self) -> dict[str, str]:
+        return self.shards.options
+
+    def read(self, reading: Reading, cursor: int | None) -> Blocks[int]:
+        return self._blocks(reading, Stride(reading, cursor))
+
+    def _blocks(self, reading: Reading, stride: Stride) -> Blocks[int]:
+        try:
+            for chunk, indices in stride.pick(partial(self._chunks, reading)):
+                block, code = chunk.payload.pick(indices), reading.first_code() + chunk.first
+                block.tags = [code + i for i in indices.tolist()]
+                yield block, chunk.stop
+        except DataError as error:
+            if isinstance(error, FetchError) or not self.pure:  # a failure of the user's own code is no bad data
+                raise
+            raise UnreadableFile(error, stride.counts_faults) from None
+
+    def _chunks(self, reading: Reading) -> Iterator[Chunk[Block]]:
+        """After a network fault in a reader that is not relayed, the shard starts again and is replayed."""
+        shard, name = reading.span.file, self.name(reading.span.file)
+        blocks: Iterator[Block] | None = None
+        pulled = rows = 0
+
+        def pull() -> Block | None:
+            nonlocal blocks
+            try:
+                blocks = blocks or itertools.islice(self._shard(reading, redirect), pulled, None)
+                return next(blocks, None)
+            except Exception as error:
+                blocks = None
+                if isinstance(error, DataError | MemoryError) or (self.pure and is_network_error(error)):
+                    raise
+                raise DataError(f"reading from here on failed: {summary(error)}", name, rows) from error
+
+        files = self.files[shard : shard + 1] if self._shards_are_files else self.files
+        with relay(files, reading.retrier) as redirect:
+            while (block := reading.retrier.call(name, pull)) is not None:
+                if not pulled and block.table is not None and self.shards.format == "Csv":
+                    _check_csv_header(block.table.column_names, reading)
+                yield Chunk(rows, len(block), block.nbytes, block)
+                pulled += 1
+                rows += len(block)
+
+    def _shard(self, reading: Reading, redirect: Redirect) -> Iterator[Block]:
+        lane, shard = reading.lane, reading.span.file
+        items = self.shards.open(shard, redirect)
+        for number in itertools.count():
+            with nullcontext() if self.pure else seeded(derive_seed(lane.seed, lane.key, shard, number)):
+                block = _pull_rows(items)
+            if not block.tags:
+                return
+            yield block
+
+
+def _pull_rows(items: Iterator[Any]) -> Block:
+    parts: list[Block] = []
+    rows = 0
+    while rows < _ROWS and (item := next(items, None)) is not None:
+        data = item if isinstance(item, pa.Table) else [dict(item)]
+        parts.append(Block(data, [0] * len(data)))
+        rows += len(data)
+    return join(parts)
+
+
+def _check_csv_header(names: list[str], reading: Reading) -> None:
+    """datasets takes any first line for a header, and we must give its rows. But we can say so."""
+    if any(map(_MISREAD_CSV_COLUMN.search, names)):
+        reading.retrier.warn(
+            f"A CSV file has the columns {names!r:.200}, so its header may be misread. For another separator, a title "
+            "above the header or spaces around names, give load_dataset sep=, skiprows= or skipinitialspace=."
+        )

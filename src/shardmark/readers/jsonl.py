@@ -1,0 +1,232 @@
+"""JSON Lines. A plain file is cut at line starts; a compressed one is dealt whole or by stride.
+
+Each line is parsed and cast by itself, so no value depends on where reading began.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+from datasets import Features
+
+from shardmark.checkpoint.cursor import Count, Cursor, require
+from shardmark.errors import DataError, FetchError, summary
+from shardmark.order.deal import Span
+from shardmark.pipeline.block import Block, Row
+from shardmark.pipeline.features import Caster
+from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.node import Blocks
+from shardmark.pipeline.origins import Address
+from shardmark.readers import lines
+from shardmark.readers.reader import Access, Bounds, Reader, Reading, RowNumber, StreamFiles, UnreadableFile
+from shardmark.readers.sequential import Stride
+from shardmark.storage.compression import CODECS, read_head
+from shardmark.storage.fetch import REQUEST_BYTES, stream_range
+from shardmark.storage.retry import Retrier
+
+QUICK_LOCAL_BYTES = 64 << 20
+QUICK_REMOTE_BYTES = REQUEST_BYTES
+"""How much an error may read to find the number of its line."""
+
+_decode = msgspec.json.Decoder(dict).decode
+_LINE_BASED_NAME = re.compile(r"\.(jsonl|ndjson)\b")
+
+
+class LineCursor(Cursor, frozen=True):
+    """In a plain file. In any other, the cursor is the number of the next row."""
+
+    offset: Count  # of the next line
+    row: Count  # its number, counted from the span's first
+
+
+class JsonLinesReader(Reader[LineCursor | int]):
+    """Files that turn out to hold a JSON array or indented objects are left to the fallback."""
+
+    kind = "json"
+    cursor_type = LineCursor | RowNumber
+
+    def __init__(self, stream: StreamFiles) -> None:
+        super().__init__(stream.listing, stream.policy)
+        self._features: Mapping[str, Any] | None = stream.features
+        self._fallback = stream.fallback
+        self._has_inferred = False
+        self._line_based: dict[int, bool] = {}
+        self._line_ends: dict[int, dict[int, int]] = {}  # for each file, how many lie in front of some offsets
+
+    @classmethod
+    def create(cls, stream: StreamFiles) -> "JsonLinesReader | None":
+        if stream.format != "Json" or not stream.codecs or not stream.codecs <= {"", *CODECS}:
+            return None
+        config = stream.config
+        has_options = config.field is not None or config.encoding != "utf-8" or config.encoding_errors is not None
+        holds_agent_traces = {"harness", "trace"} <= set(stream.features or ())  # datasets rewrites those
+        return None if has_options or holds_agent_traces else cls(stream)
+
+    def access(self) -> Access:
+        sizes = self.sizes()
+        largest = sizes.index(max(sizes))
+        if not self._has_lines(largest, self.retrier()):
+            return "replaying"
+        return "decompressing" if self.files[largest].codec else "seeking"
+
+    def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
+        return sum(weights) if self.access() == "seeking" else super().count_units(weights, bounds)
+
+    def prepare(self, lane: Lane) -> None:
+        """datasets 4 leaves the features unknown. Infer them once, as later releases do, from its first rows."""
+        if self._features is not None or self._has_inferred or self.access() == "replaying":
+            return
+        first = next((number for number, file in enumerate(self.files) if file.size), 0)
+        try:
+            block, _ = next(self._fallback.read(self.reading(lane, Span(first)), None), (None, None))
+        except UnreadableFile:  # a bad line: the rows stay as they are parsed
+            block = None
+        if block and block.table is not None:
+            self._features = Features.from_arrow_schema(block.table.schema)
+        self._has_inferred = True
+
+    def weigh(self, file: int, bounds: Bounds) -> int:
+        size = self.files[file].size
+        return max(0, min(size, bounds.stop or size) - bounds.start) if self._seeks(file) else size
+
+    def find(self, reading: Reading, rows: int) -> tuple[int, int | None]:
+        seen, line = super().find(reading, rows)
+        if line is None or not self._seeks(reading.span.file):
+            return seen, line
+        file = self.files[reading.span.file]
+        for piece in lines.read_plain(file, 0, file.size, reading.retrier):
+            if line < len(piece.lines):
+                return seen, piece.start + piece.lines.starts[line]
+            line -= len(piece.lines)
+        raise FetchError("it has changed while it was read", file.name)
+
+    def row_number(self, address: Address, quickly: bool = False) -> int | None:
+        """Lines in front of a seek are counted only when someone asks, and then once."""
+        if not address.anchor:
+            return address.row
+        file = self.files[address.file]
+        counted = self._line_ends.setdefault(address.file, {0: 0})
+        stop = address.anchor - 1  # the first line of the span follows the first line end from here on
+        start = max(offset for offset in list(counted) if offset <= stop)
+        if quickly and stop - start > (QUICK_REMOTE_BYTES if file.protocol else QUICK_LOCAL_BYTES):
+            return None
+        for data in stream_range(file, start, stop, self.retrier(), REQUEST_BYTES):
+            counted[start + len(data)] = counted[start] + lines.count_line_ends(data)
+            start += len(data)
+        return counted[stop] + 1 + address.row
+
+    def read(self, reading: Reading, cursor: LineCursor | int | None) -> Blocks[LineCursor | int]:
+        if isinstance(cursor, LineCursor):
+            return self._read_plain(reading, cursor)
+        return self._read_any(reading, cursor, Stride(reading, cursor))
+
+    def _read_any(self, reading: Reading, row: int | None, stride: Stride) -> Blocks[LineCursor | int]:
+        if not self._has_lines(reading.span.file, reading.retrier):
+            yield from self._fallback.read(reading, row)
+        elif self.files[reading.span.file].codec:
+            yield from self._read_compressed(reading, stride)
+        else:
+            require(row is None, "the cursor of a plain file has no offset")
+            yield from self._read_plain(reading, None)
+
+    def _read_plain(self, reading: Reading, cursor: LineCursor | None) -> Blocks[LineCursor]:
+        file, bounds = self.files[reading.span.file], reading.bounds
+        size = (file.size if bounds.stop is None else bounds.stop) - bounds.start
+        own = reading.span.cut(size)
+        anchor, stop = bounds.start + own.start, bounds.start + own.stop
+        offset, row = (cursor.offset, cursor.row) if cursor else (anchor, 0)
+        require(not file.codec and anchor + row <= offset <= max(anchor, file.size), "a cursor lies outside its file")
+        code = reading.first_code(anchor)
+        try:
+            for piece in lines.read_plain(file, offset, stop, reading.retrier):
+                count = len(piece.lines)
+                codes = list(range(code + row, code + row + count))
+                row += count
+                yield self._parse(reading, piece.lines.pick(range(count)), codes, piece), LineCursor(piece.stop, row)
+        except lines.LineTooLong as error:
+            raise UnreadableFile(reading.lane.error(str(error), code + row), counts=True) from None
+
+    def _read_compressed(self, reading: Reading, stride: Stride) -> Blocks[int]:
+        picks = stride.pick(partial(lines.read_compressed, self.files[reading.span.file], reading.retrier))
+        while True:
+            try:
+                chunk, indices = next(picks)
+            except StopIteration:
+                return
+            except FetchError:
+                raise
+            except DataError as error:
+                raise UnreadableFile(error, stride.counts_faults) from None
+            code, picked = reading.first_code() + chunk.first, indices.tolist()
+            yield self._parse(reading, chunk.payload.pick(picked), [code + i for i in picked]), chunk.stop
+
+    def _parse(
+        self, reading: Reading, texts: list[bytes], codes: Sequence[int], piece: lines.LineRange | None = None
+    ) -> Block:
+        caster = Caster(self._features, reading.lane.wants) if self._features else None
+        cast = caster.rows if caster else list
+        block = Block([], [], features=caster.features if caster else None)
+        try:
+            parsed = list(map(_decode, texts))
+            block.data, block.tags = cast(parsed), list(codes)
+        except Exception:  # some line is blank, odd or bad, so go through them one by one
+            parsed = []
+            for index, (text, code) in enumerate(zip(texts, codes)):
+                try:
+                    if line := text.removeprefix(codecs.BOM_UTF8).strip():
+                        parsed.append(_parse_leniently(line))
+                        block.data += cast(parsed[-1:])
+                        block.tags.append(code)
+                except Exception as error:
+                    offset = piece and piece.start + piece.lines.starts[index]
+                    bad_line = _bad_line(reading.lane, error, code, offset)
+                    block.skips += (self.policy.reject(bad_line, reading.lane.branch),)
+        if self._features:
+            reading.warn_of_extra_fields(set().union(*parsed) - self._features.keys())
+        return block
+
+    def _seeks(self, file: int) -> bool:
+        return not self.files[file].codec and self._has_lines(file, self.retrier())
+
+    def _has_lines(self, number: int, retrier: Retrier) -> bool:
+        if number not in self._line_based:
+            file = self.files[number]
+            is_trusted = not file.size or (file.protocol and _LINE_BASED_NAME.search(file.name))  # saves a request
+            self._line_based[number] = bool(is_trusted) or _looks_line_based(read_head(file, retrier))
+        return self._line_based[number]
+
+
+def _parse_leniently(line: bytes) -> Row:
+    """Python's own parser takes NaN and Infinity, which its writer emits."""
+    row = json.loads(line.decode())
+    if not isinstance(row, dict):
+        raise ValueError(f"it holds a {type(row).__name__}, not an object")
+    return row
+
+
+def _bad_line(lane: Lane, error: Exception, code: int, offset: int | None) -> DataError:
+    place = lane.error("", code)
+    line = f"the line at byte {offset}" if place.row is None else f"line {place.row + 1}"
+    if isinstance(error, RecursionError):
+        return DataError(f"{line} is nested too deeply", place.file, place.row)
+    cause = summary(error)
+    if isinstance(error, json.JSONDecodeError):
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    if place.row is not None and offset is not None:
+        cause += f"; the line begins at byte {offset}"
+    return DataError(f"{line} is no valid row of this stream: {cause}", place.file, place.row)
+
+
+def _looks_line_based(head: bytes) -> bool:
+    """False for an array, for indented objects and for old Mac line ends. Mere damage is left to the reader."""
+    text = head.removeprefix(codecs.BOM_UTF8).lstrip()
+    first_line, newline, _ = text.partition(b"\n")
+    if text.startswith(b"[") or b"}\r{" in first_line:
+        return False
+    if not newline or not text.startswith(b"{"):
+        return True
+    return re.search(rb"^\{.*\}\s*$", text, re.MULTILINE) is not None  # an indented object has no such line

@@ -1,0 +1,55 @@
+"""The footers of parquet files: fetched in one request where possible, and kept in a cache of bounded size."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmark.storage.fetch import read_range
+from shardmark.storage.files import File
+from shardmark.storage.retry import Retrier
+
+FOOTER_CACHE_BYTES = 32 << 20
+_LEAST_BYTES = 1 << 15  # that a footer is taken to need in memory
+
+CORRUPT = (pa.ArrowException, OSError, ValueError, TypeError)
+"""What pyarrow raises for a damaged file."""
+
+
+class Footer(NamedTuple):
+    metadata: pq.FileMetaData
+    starts: list[int]  # the first row of each group, and then the number of rows
+    nbytes: int
+
+    @property
+    def rows(self) -> int:
+        return self.starts[-1]
+
+
+class Footers:
+    """Threads share it without a lock. At worst, a footer is fetched twice."""
+
+    def __init__(self) -> None:
+        self._cache: dict[str, Footer] = {}
+        self._share = 0.001  # of a file's size that its footer takes, as the last one suggests
+
+    def get(self, file: File, retrier: Retrier) -> Footer:
+        if footer := self._cache.get(file.url):
+            return footer
+        footer = self._cache[file.url] = self._fetch(file, retrier)
+        cached = dict(self._cache)
+        if len(cached) > 1 and sum(max(each.nbytes, _LEAST_BYTES) for each in cached.values()) > FOOTER_CACHE_BYTES:
+            self._cache.pop(next(iter(cached)), None)
+        return footer
+
+    def _fetch(self, file: File, retrier: Retrier) -> Footer:
+        guess = 1024 + int(file.size * self._share)
+        tail = read_range(file, max(0, file.size - guess), file.size, retrier)
+        nbytes = int.from_bytes(tail[-8:-4], "little") + 8  # a file ends with its footer's length and the magic word
+        if tail.endswith(b"PAR1") and len(tail) < nbytes <= file.size:
+            tail = read_range(file, file.size - nbytes, file.size - len(tail), retrier) + tail
+        metadata = pq.read_metadata(pa.BufferReader(tail))
+        self._share = min(0.05, 1.25 * nbytes / file.size)
+        rows = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
+        return Footer(metadata, [0, *accumulate(rows)], nbytes)

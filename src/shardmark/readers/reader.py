@@ -1,0 +1,187 @@
+"""The protocol of file formats. A reader knows how to read a part of one file, and nothing about the order.
+
+One reader serves all lanes and their threads. It may cache what it learns, if that never changes a row.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+import msgspec
+
+from shardmark.errors import DataError
+from shardmark.order.deal import Deal, Span
+from shardmark.pipeline import origins
+from shardmark.pipeline.block import no_rows
+from shardmark.pipeline.lane import FaultPolicy, Lane
+from shardmark.pipeline.node import Blocks
+from shardmark.storage.files import File, Listing
+from shardmark.storage.retry import Retrier
+
+C = TypeVar("C")
+
+PIECE_BYTES = 2 << 20
+"""About how much a reader reads at a time."""
+
+Access = Literal["seeking", "decompressing", "replaying"]
+"""How a resume gets to its place in a file."""
+
+RowNumber = Annotated[int, msgspec.Meta(ge=0, le=1 << 47)]
+"""The usual cursor of a reader: the next row of the file."""
+
+LOST = -1
+"""In place of a reader's cursor: the rest of the span could not be read."""
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What ``skip`` and ``take`` leave of a file, in the reader's own offsets: rows, or bytes."""
+
+    start: int = 0
+    stop: int | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return self.stop is not None and self.stop <= self.start
+
+
+WHOLE_FILE = Bounds()
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One span of a file as one lane reads it."""
+
+    lane: Lane
+    span: Span
+    bounds: Bounds
+    retrier: Retrier
+    deal: Deal | None  # that the span is from
+
+    def first_code(self, anchor: int = 0) -> int:
+        """The origin of the file's first row, or of the first one after the byte ``anchor``. Later rows count on."""
+        return origins.encode(origins.Address(self.lane.source, self.lane.passes, self.span.file, anchor, 0))
+
+    def warn_of_extra_fields(self, fields: Iterable[str]) -> None:
+        if extra := sorted(filter(self.lane.wants, fields)):
+            self.retrier.warn(
+                f"Some rows have fields that the stream's features lack, such as {extra[0][:80]!r}, "
+                "and these are left out. Name them in load_dataset(features=...) to keep them."
+            )
+
+
+class UnreadableFile(Exception):
+    """The rest of a file is lost. Of the lanes that share the file, one must say that it ``counts`` the fault."""
+
+    def __init__(self, error: DataError, counts: bool) -> None:
+        self.error = error
+        self.counts = counts
+
+
+@dataclass(frozen=True)
+class StreamFiles:
+    """What ``load_dataset`` was asked to read."""
+
+    format: str  # the name of datasets' builder: "Parquet", "Json", "Csv", "Text" and so on
+    listing: Listing
+    features: Mapping[str, Any] | None
+    config: Any  # the builder's, which has the options of ``load_dataset`` as attributes
+    arguments: Mapping[str, Any]  # the builder's lists, with an entry for each location
+    policy: FaultPolicy
+    fallback: "AnyReader"  # reads the same files through datasets
+
+    @property
+    def codecs(self) -> set[str]:
+        return {location.codec for location in self.listing.locations}
+
+
+class Reader(ABC, Generic[C]):
+    """A format, whose cursors are of type ``C``."""
+
+    kind: str  # for the fingerprint
+    cursor_type: Any = RowNumber  # ``C`` again, for validation
+    pure = True  # it runs none of the user's code, so a thread may read ahead
+
+    def __init__(self, listing: Listing, policy: FaultPolicy) -> None:
+        self.listing = listing
+        self.policy = policy
+
+    @classmethod
+    def create(cls, stream: StreamFiles) -> "AnyReader | None":
+        """A reader for these files, or None if they are not of this format or have options that it lacks."""
+        return None
+
+    @abstractmethod
+    def read(self, reading: Reading, cursor: C | None) -> Blocks[C]:
+        """The rows of a span, under the protocol of ``Node.open``. Nothing may be fetched until they are asked for."""
+
+    @abstractmethod
+    def access(self) -> Access: ...
+
+    def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
+        """About how many parts the files have that are best read whole. By default, each file is one."""
+        return sum(map(bool, weights))
+
+    @property
+    def files(self) -> list[File]:
+        return self.listing.files
+
+    def sizes(self) -> list[int]:
+        return [file.size for file in self.files]
+
+    def name(self, file: int) -> str:
+        return self.files[file].name
+
+    def settings(self) -> list[str]:
+        """Further lines of the fingerprint."""
+        return []
+
+    def options(self) -> dict[str, str]:
+        """The arguments of ``load_dataset`` that decide the rows, unless they are among the settings."""
+        return {}
+
+    def prepare(self, lane: Lane) -> None:
+        """Find out once, before any worker starts, what every lane needs."""
+
+    def weigh(self, file: int, bounds: Bounds) -> int:
+        """About how many bytes of a file lie within bounds that cut it."""
+        return self.sizes()[file]
+
+    def find(self, reading: Reading, rows: int) -> tuple[int, int | None]:
+        """Count a file's rows up to ``rows``. Also give the offset of the next one, or None if there is none."""
+        seen = 0
+        for block, _ in self.read_or_skip(reading, None):
+            if seen + len(block) > rows:
+                code = origins.trace(block.tags[rows - seen]).codes[0]
+                return rows, origins.decode(code).row
+            seen += len(block)
+        return seen, None
+
+    def row_number(self, address: origins.Address, quickly: bool = False) -> int | None:
+        """A row's number within its file. ``quickly`` allows None where that takes long to find out."""
+        return address.row
+
+    def read_or_skip(self, reading: Reading, cursor: C | None) -> Blocks[object]:
+        """As ``read``, with the fault policy applied to a file that turns out to be unreadable."""
+        return _up_to_fault(self.read(reading, cursor), self.policy, reading.lane)
+
+    def reading(self, lane: Lane, span: Span, bounds: Bounds = WHOLE_FILE, deal: Deal | None = None) -> Reading:
+        return Reading(lane, span, bounds, lane.context.retrier(self.policy.retry_seconds), deal)
+
+    def retrier(self) -> Retrier:
+        """For reading that belongs to no lane."""
+        return Retrier(self.policy.retry_seconds)
+
+
+AnyReader = Reader[Any]
+
+
+def _up_to_fault(blocks: Blocks[object], policy: FaultPolicy, lane: Lane) -> Blocks[object]:
+    try:
+        yield from blocks
+        return
+    except UnreadableFile as caught:
+        fault = caught
+    skip = policy.reject(fault.error, lane.branch, rows=0, files=1)
+    yield (no_rows(skip) if fault.counts else no_rows()), LOST

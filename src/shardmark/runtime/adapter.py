@@ -1,0 +1,119 @@
+"""What the loop needs from each kind of dataset."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shardmark.checkpoint.encoding import parse_state
+from shardmark.checkpoint.fingerprint import check_same_recipe
+from shardmark.checkpoint.state import Fingerprint, LaneCursor, State
+from shardmark.distributed.coordinator import Coordinator
+from shardmark.distributed.ranks import DataRank
+from shardmark.order.seeds import derive_seed
+from shardmark.pipeline.origins import Origin, OriginLookup, Tag, Trace
+from shardmark.runtime.collate import Collator
+from shardmark.runtime.jobs import Executor, Work
+from shardmark.runtime.lookup import IndexLookup
+from shardmark.runtime.reports import Reports
+from shardmark.stages.reweighting import current_weights
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A loader's arguments as they are now. The defaults are those of a dataset that is iterated alone."""
+
+    rank: DataRank = field(default_factory=DataRank)
+    seed: int = 0
+    batch_size: int = 1
+    drop_last: bool = False
+    collator: Collator = field(default_factory=Collator)
+    timeout: float = 0
+    num_workers: int = 0
+    prefetch_factor: int = 1
+    persistent_workers: bool = False
+    worker_init_fn: Callable[[int], None] | None = None
+    multiprocessing_context: Any = None
+
+
+class Step(NamedTuple):
+    """One rank's batch, and what delivering it does to the state."""
+
+    batch: Any
+    tags: list[Tag]
+    advance: int  # by which the position moves
+    samples: int  # on all ranks together
+    padding: int  # repeats after those
+    cursors: dict[int, LaneCursor]
+
+
+@dataclass
+class Iteration:
+    """One walk through the steps from a state on. Without a coordinator, the rank is on its own."""
+
+    state: State
+    executor: Executor
+    reports: Reports
+    coordinator: Coordinator | None = None
+    # The adapter sets the rest.
+    owned_lanes: list[int] = field(default_factory=list)  # whose cursors the other ranks need from this one
+    last_cursors: dict[int, LaneCursor] = field(default_factory=dict)  # at the end
+    is_idle: bool = False  # at the end: the executor has nothing left to do
+
+
+class DatasetAdapter(ABC):
+    """Made anew for each use, since a loader's attributes may change. It keeps no hold on the loader."""
+
+    work: Work  # what the executor does with a job
+
+    def __init__(self, dataset: Any, settings: Settings) -> None:
+        self.dataset = dataset
+        self.settings = settings
+        self.origins: OriginLookup = IndexLookup(dataset)
+
+    @abstractmethod
+    def fresh(self) -> State:
+        """The state of a first start."""
+
+    @abstractmethod
+    def adopt(self, saved: State, fresh: State) -> None:
+        """Check the rest of a state whose fingerprint fits, and bring it up to date."""
+
+    @abstractmethod
+    def steps(self, iteration: Iteration) -> Generator[Step, None, None]: ...
+
+    def accept(self, saved: Mapping[str, Any]) -> State:
+        """The state to go on from, or ``StateMismatchError``."""
+        state, fresh = parse_state(saved), self.fresh()
+        check_same_recipe(state, fresh)
+        self.adopt(state, fresh)
+        return state
+
+    def prepare(self, state: State) -> None:  # noqa: B027
+        """Do once what every worker needs."""
+
+    def step_size(self, state: State) -> int:
+        """By how much a full step moves the position."""
+        return self.settings.batch_size * self.settings.rank.world_size
+
+    def worker_seed(self, state: State) -> int:
+        return derive_seed(self.settings.seed, state.epoch, self.settings.rank.rank) >> 2
+
+    def agreement(self, state: State) -> Fingerprint:
+        """All that the ranks must agree on."""
+        return state.fingerprint | {"": state.fingerprint[""] + self.shared_settings(state)}
+
+    def shared_settings(self, state: State) -> list[str]:
+        batches = f"batch_size={self.settings.batch_size}, drop_last={self.settings.drop_last}"
+        return [
+            f"epoch {state.epoch}, position {state.position}",
+            f"{state.lanes} lanes, runs of {state.run}, {batches}",
+            f"dry lanes {derive_seed(sorted(state.ends.items()), state.known):x}",
+            f"contents {[content.digest for _, content in sorted(state.contents.items())]}",
+            f"options {sorted(state.reader_options.items())}",
+            f"weights {current_weights(state)}",
+        ]
+
+    def provenance(self, tags: list[Tag]) -> list[list[Origin]]:
+        locate = self.origins.locate
+        return [list(map(locate, tag.codes)) if isinstance(tag, Trace) else [locate(tag)] for tag in tags]

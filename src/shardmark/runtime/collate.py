@@ -1,0 +1,60 @@
+"""From samples to a batch: with the user's function under a seed, or straight from the columns."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch.utils.data import default_collate, default_convert
+
+from shardmark.order.seeds import derive_seed
+from shardmark.pipeline.block import Block, tensor_columns, tensor_rows
+from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.seeding import seeded
+
+
+@dataclass(frozen=True)
+class Collator:
+    """The user's ``collate_fn``. Unless it is ``batched``, it gets one sample and not a list."""
+
+    function: Callable[[Any], Any] = default_convert
+    batched: bool = False
+    seed: int = 0
+
+    def __call__(self, samples: list[Any], *place: int) -> Any:
+        """``place`` says where the batch is in the order, and seeds the function."""
+        draws_nothing = self.function in (default_collate, default_convert)
+        with nullcontext() if draws_nothing else seeded(derive_seed(self.seed, "collate", *place)):
+            return self.function(samples if self.batched else samples[0])
+
+    def collate_block(self, lane: Lane, block: Block, start: int) -> Any:
+        """A batch of a lane's samples from number ``start`` on."""
+        if self.batched and self.function is default_collate and (batch := _from_columns(block)) is not None:
+            return batch
+        epoch = int(lane.key[0])
+        return self(lane.rows(block), epoch, lane.index, start)
+
+
+def _from_columns(block: Block) -> dict[str, Any] | None:
+    """What ``default_collate`` would make of the rows, or None if that needs the rows."""
+    table = block.table
+    if table is not None and block.decode is tensor_rows:
+        return tensor_columns(table)
+    if table is None or block.decode or any(column.null_count for column in table.columns):
+        return None
+    try:
+        return dict(zip(table.column_names, map(_collate_column, table.columns)))
+    except UnicodeDecodeError:  # the rows will say which one it is
+        return None
+
+
+def _collate_column(column: pa.ChunkedArray) -> Any:
+    if pa.types.is_signed_integer(column.type):
+        return torch.from_numpy(column.to_numpy().astype(np.int64))
+    if pa.types.is_floating(column.type):
+        return torch.from_numpy(column.to_numpy().astype(np.float64))
+    values = column.to_pylist()
+    return values if isinstance(values[0], str) else default_collate(values)

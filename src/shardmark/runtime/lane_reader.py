@@ -1,0 +1,79 @@
+"""Reads one lane of a recipe in runs: it seeks to its cursor, fast-forwards, and keeps its totals."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardmark.checkpoint.cursor import START, Bookmark, parse_cursor
+from shardmark.checkpoint.state import LaneCursor, Totals
+from shardmark.errors import StateMismatchError
+from shardmark.pipeline.block import Block
+from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.node import AnyNode
+from shardmark.pipeline.origins import PASS_SHIFT, source_and_pass
+from shardmark.runtime.jobs import Run
+from shardmark.stages.reweighting import LaneReweighting
+
+_FORWARD_SAMPLES = 256  # at a time
+
+Collate = Callable[[Lane, Block, int], Any]
+"""Makes a batch of a lane's samples, given the number of the first."""
+
+
+class LaneReader:
+    """``branches`` names the recipe's sources by their numbers."""
+
+    def __init__(
+        self, root: AnyNode, lane: Lane, cursor: LaneCursor, reweighting: LaneReweighting, branches: Sequence[str]
+    ) -> None:
+        self._lane = replace(lane, weights=reweighting.weights)
+        self._count = cursor.count
+        self._totals = cursor.totals
+        self._reweighting = reweighting
+        self._branches = branches
+        self._samples = root.stream(self._lane, parse_cursor(Bookmark, cursor.bookmark) or START)
+
+    def read_run(self, start: int, collate: Collate | None) -> Run:
+        lane = self._lane
+        self._fast_forward(start)
+        block = self._take(lane.run)
+        collate = collate if len(block) == lane.run else None
+        payload = collate(lane, block, start) if collate else lane.rows(block)
+        cursor = LaneCursor(self._count, self._samples.bookmark(), self._totals, self._reweighting.first_draws)
+        notices = lane.context.take_notices()
+        return Run(lane.index, start, len(block), payload, bool(collate), block.tags, cursor, block.skips, notices)
+
+    def _fast_forward(self, start: int) -> None:
+        while self._count < start:
+            if not self._take(min(start - self._count, _FORWARD_SAMPLES)).tags:
+                raise StateMismatchError(
+                    f"Lane {self._lane.index} ends after {self._count} samples, and the state has it at {start}. "
+                    "The data or one of your functions has changed."
+                )
+
+    def _take(self, count: int) -> Block:
+        block = self._reweighting.take(self._samples, self._count, self._count + count)
+        self._count += len(block)
+        self._totals = {name: copy.copy(totals) for name, totals in self._totals.items()}  # cursors hold the old ones
+        self._credit_rows(block)
+        for skip in block.skips:
+            totals = self._totals.setdefault(skip.source, Totals())
+            totals.faults += 1
+            totals.skipped_rows += skip.rows
+            totals.skipped_files += skip.files
+        return block
+
+    def _credit_rows(self, block: Block) -> None:
+        plain_rows = [tag >> PASS_SHIFT for tag in block.tags if isinstance(tag, int)]
+        credits = [(key, rows, 0) for key, rows in Counter(plain_rows).items()]
+        if len(plain_rows) < len(block):
+            traces = (tag for tag in block.tags if not isinstance(tag, int))
+            credits += [(code >> PASS_SHIFT, rows, tokens) for each in traces for code, rows, tokens in each.credits]
+        for key, rows, tokens in credits:
+            source, passes = source_and_pass(key)
+            totals = self._totals.setdefault(self._branches[source], Totals())
+            totals.rows += rows
+            totals.tokens += tokens
+            totals.passes = max(totals.passes, passes)

@@ -1,0 +1,118 @@
+"""The receiving end of lanes. Runs wait here until they are delivered, and only then do their cursors count."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+from shardmark.checkpoint.state import LaneCursor, State
+from shardmark.errors import StateMismatchError
+from shardmark.order.sequence import Piece
+from shardmark.pipeline.lane import FaultPolicy
+from shardmark.runtime.jobs import Executor, Job, Run
+from shardmark.runtime.reports import Reports
+
+log = logging.getLogger("shardmark")
+
+
+class RunBuffer:
+    """Starts the lanes of ``counts``, each at the run that holds that sample."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        state: State,
+        counts: Mapping[int, int],
+        reports: Reports,
+        policies: Mapping[str, FaultPolicy],
+        collates: bool,
+    ) -> None:
+        self._executor = executor
+        self._reports = reports
+        self._policies = policies
+        self._collates = collates
+        self._received = state.copy()  # with the cursors of the runs received, from which a new worker would go on
+        self._run = state.run
+        self._worker_of = {lane: number % executor.count for number, lane in enumerate(counts)}
+        self._next_start = {  # of each lane that has runs to come
+            lane: count - count % state.run for lane, count in counts.items() if count != state.ends.get(lane)
+        }
+        self._waiting: dict[tuple[int, int], Run] = {}
+        self._faults = Counter({name: totals.faults for name, totals in state.totals().items()})
+        for worker in range(executor.count):
+            for job in self._unfinished(worker):
+                executor.submit(worker, job)
+
+    def __contains__(self, lane: int) -> bool:
+        return lane in self._worker_of
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._next_start
+
+    def get(self, lane: int, sample: int) -> Run:
+        """The run in which a sample is, or would be if the lane went on."""
+        key = lane, sample - sample % self._run
+        while key not in self._waiting:
+            if lane not in self._next_start:
+                raise _ends_early(lane, sample)
+            self._receive(self._worker_of[lane])
+        return self._waiting[key]
+
+    def release(self, pieces: Iterable[Piece]) -> dict[int, LaneCursor]:
+        """Let go of the runs that these pieces complete, and return their cursors."""
+        cursors = {}
+        for lane, start, stop in pieces:
+            if lane in self._worker_of:
+                run = self.get(lane, start)
+                if stop == run.stop:
+                    cursors[lane] = self._close(run)
+        return cursors
+
+    def holding(self, piece: Piece) -> Run:
+        """The run with all of a piece's samples."""
+        run = self.get(piece.lane, piece.start)
+        if piece.stop > run.stop:
+            raise _ends_early(piece.lane, piece.stop)
+        return run
+
+    def finish(self, lanes: Iterable[int]) -> dict[int, LaneCursor]:
+        """At the end of the order: the last cursors, which count what was skipped after a lane's last sample."""
+        for lane in lanes:
+            while lane in self._next_start:
+                self._receive(self._worker_of[lane])
+        return {run.lane: self._close(run) for run in list(self._waiting.values()) if not run.size}
+
+    def _unfinished(self, worker: int) -> list[Job]:
+        starts = {lane: start for lane, start in self._next_start.items() if self._worker_of[lane] == worker}
+        if not starts:
+            return []
+        state = self._received.copy()
+        cursors = ((lane, state.cursors.get(lane)) for lane in starts)
+        state.cursors = {lane: cursor for lane, cursor in cursors if cursor and cursor.count <= starts[lane]}
+        return [Job(state, starts, self._collates)]
+
+    def _receive(self, worker: int) -> None:
+        run: Run = self._executor.receive(worker, partial(self._unfinished, worker))
+        self._waiting[run.lane, run.start] = run
+        self._received.cursors[run.lane] = run.cursor
+        if run.size == self._run:
+            self._next_start[run.lane] = run.stop
+        else:
+            del self._next_start[run.lane]
+        self._reports.note(run.notices)
+
+    def _close(self, run: Run) -> LaneCursor:
+        for skip in run.skips:
+            log.warning("Skipped %s", skip.message)
+            self._faults[skip.source] += 1
+            self._policies[skip.source].check_count(self._faults[skip.source], skip)
+        del self._waiting[run.lane, run.start]
+        return run.cursor
+
+
+def _ends_early(lane: int, samples: int) -> StateMismatchError:
+    return StateMismatchError(
+        f"Lane {lane} has fewer than the {samples} samples that the state gives it. "
+        "The state is damaged, or the data or one of your functions has changed."
+    )

@@ -1,0 +1,167 @@
+"""What runs inside a worker process. Threads do its talking, so neither end ever blocks the other by writing."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import queue
+import signal
+import socket
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from typing import Any
+
+import cloudpickle
+import torch
+from torch.utils.data._utils import worker as torch_worker
+
+from shardmark.distributed.wire import dumps
+from shardmark.pipeline.origins import CurrentRow
+from shardmark.pipeline.seeding import GlobalGenerators, reseed
+from shardmark.runtime.jobs import Work
+
+_OUTBOX_BYTES = 1 << 20  # small batches may queue up to this, beyond prefetch_factor, and leave together
+
+
+@dataclass
+class WorkerSetup:
+    """What a worker starts with. A fork inherits it; other start methods get it pickled, with its lambdas."""
+
+    work: Work
+    dataset: Any
+    num_workers: int
+    prefetch_factor: int
+    seed: int
+    init: Callable[[int], None] | None
+
+    def __getstate__(self) -> bytes:
+        return bytes(cloudpickle.dumps(vars(self)))
+
+    def __setstate__(self, data: bytes) -> None:
+        vars(self).update(pickle.loads(data))
+
+
+@dataclass
+class Failure:
+    error: BaseException
+    traceback: str
+
+
+class WatchedWorkerInfo(torch_worker.WorkerInfo):
+    """What ``get_worker_info()`` returns. It notes whether anyone asks which worker this is."""
+
+    was_asked = False
+
+    def __getattribute__(self, name: str) -> Any:
+        WatchedWorkerInfo.was_asked |= name in ("id", "num_workers")
+        return object.__getattribute__(self, name)
+
+
+def main(index: int, setup: WorkerSetup, channel: socket.socket, current_row: torch.Tensor) -> None:
+    gc.freeze()  # what a fork inherited is the parent's to finalize, and no use to scan
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the loader gets Ctrl-C too, and ends us
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    torch.set_num_threads(1)
+    GlobalGenerators.in_use = False
+    CurrentRow.memory = current_row.numpy().data
+    seed = setup.seed + index
+    torch_worker._worker_info = WatchedWorkerInfo(
+        id=index, num_workers=setup.num_workers, seed=seed, dataset=setup.dataset
+    )
+    WatchedWorkerInfo.was_asked = False
+
+    inbox, outbox = _Inbox(channel), _Outbox(channel, setup.prefetch_factor)
+    try:
+        reseed(seed)
+        if setup.init:
+            setup.init(index)
+        for job in inbox:
+            for result in setup.work(job):
+                outbox.put(dumps(result))
+    except Exception as error:
+        outbox.put(dumps(Failure(_portable(error), traceback.format_exc())))
+        threading.Event().wait()  # until the loader has read it
+
+
+class _Inbox:
+    """Receives in the background, so that the loader can send a job while the worker waits to send a result."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(target=self._receive, args=(channel,), daemon=True).start()
+
+    def __iter__(self) -> Iterator[Any]:
+        while (job := self._jobs.get()) is not None:
+            if isinstance(job, Exception):
+                raise job
+            yield job
+
+    def _receive(self, channel: socket.socket) -> None:
+        messages = channel.makefile("rb")
+        try:
+            while messages.peek(1):
+                self._jobs.put(pickle.load(messages))
+        except Exception as error:
+            self._jobs.put(error)
+            while messages.read1():
+                pass
+        self._jobs.put(None)
+
+
+class _Outbox:
+    """Sends in the background, so that the worker goes on while the loader is not reading."""
+
+    def __init__(self, channel: socket.socket, prefetch_factor: int) -> None:
+        self._channel = channel
+        self._prefetch_factor = prefetch_factor
+        self._messages: list[bytes] = []
+        self._unsent = self._unsent_bytes = 0
+        self._changed = threading.Condition()
+        threading.Thread(target=self._send, daemon=True).start()
+
+    def put(self, message: bytes) -> None:
+        with self._changed:
+            self._messages.append(message)
+            self._unsent += 1
+            self._unsent_bytes += len(message)
+            self._changed.notify()
+            self._changed.wait_for(self._has_room)
+
+    def _has_room(self) -> bool:
+        return self._unsent < self._prefetch_factor or self._unsent_bytes < _OUTBOX_BYTES
+
+    def _send(self) -> None:
+        while True:
+            with self._changed:
+                messages = self._changed.wait_for(lambda: self._messages)
+                self._messages = []
+            data = b"".join(messages)
+            try:
+                self._channel.sendall(data)
+            except OSError:
+                os._exit(0)
+            with self._changed:
+                self._unsent -= len(messages)
+                self._unsent_bytes -= len(data)
+                self._changed.notify()
+
+
+def _portable(error: Exception) -> BaseException:
+    try:
+        pickle.loads(dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return error
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    started_by = os.getppid()
+    while not wait([parent.sentinel], 0.5) and os.getppid() == started_by:
+        pass
+    os._exit(0)

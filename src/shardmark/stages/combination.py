@@ -1,0 +1,118 @@
+"""What the nodes with several inputs share. Each makes *draws*, and a draw takes the next row of one input."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmark.checkpoint.cursor import START, Bookmark, Count, Cursor
+from shardmark.checkpoint.fingerprint import branch_name
+from shardmark.checkpoint.state import Fingerprint, Schedule
+from shardmark.order.seeds import GOLDEN
+from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.node import AnyNode, Node
+from shardmark.pipeline.stream import RowStream
+from shardmark.readers.source import Source
+
+DRAWS = 64
+"""So many make a block."""
+
+
+class DrawCursor(Cursor, frozen=True):
+    draws: Count
+    bookmarks: dict[str, Bookmark]  # of the inputs that have been opened
+    spent: tuple[str, ...]  # the inputs that have run out
+
+
+FIRST_DRAW = DrawCursor(0, {}, ())
+
+
+class Combination(Node[DrawCursor]):
+    cursor_type = DrawCursor
+
+    def __init__(self, sources: Mapping[str, AnyNode], label: str) -> None:
+        self.sources = dict(sources)
+        self.label = label
+        policies = [node.policy for node in sources.values()]
+        self.policy = max(policies, key=lambda policy: (policy.skip, policy.max_skipped))
+
+    def inputs(self) -> dict[str, AnyNode]:
+        return self.sources
+
+    def fingerprint(self) -> Fingerprint:
+        lines = {"": [self.label]}
+        for name, node in self.sources.items():
+            lines |= {branch_name(name, inner): value for inner, value in node.fingerprint().items()}
+            *_, bottom = node.main_line()
+            if isinstance(bottom, Combination):
+                lines[name] = lines[name] + bottom.lines_when_nested()
+        return lines
+
+    def lines_when_nested(self) -> list[str]:
+        """What the fingerprint says of this node only when it is within another combination."""
+        return []
+
+    def input_lane(self, lane: Lane, name: str) -> Lane:
+        names = list(self.sources)
+        sources_before = sum(len(self.sources[other].find(Source)) for other in names[: names.index(name)])
+        branch = branch_name(lane.branch, name)
+        return replace(lane, key=(*lane.key, name), branch=branch, source=lane.source + sources_before, weights=None)
+
+
+class Draws:
+    """One lane's way through a combination's inputs. An input is opened when it is first needed."""
+
+    def __init__(self, node: Combination, lane: Lane, cursor: DrawCursor) -> None:
+        self.count = cursor.draws
+        self.bookmarks = dict(cursor.bookmarks)
+        self.spent = set(cursor.spent)
+        self._node = node
+        self._lane = lane
+        self._streams: dict[str, RowStream] = {}
+
+    def stream(self, name: str) -> RowStream:
+        if name not in self._streams:
+            self.open(name, self._node.sources[name], self.bookmarks.get(name, START))
+        return self._streams[name]
+
+    def open(self, name: str, node: AnyNode, bookmark: Bookmark) -> None:
+        """From here on, take the rows of this name from a node."""
+        self._streams[name] = node.stream(self._node.input_lane(self._lane, name), bookmark)
+
+    def cursor(self) -> DrawCursor:
+        bookmarks = self.bookmarks | {name: stream.bookmark() for name, stream in self._streams.items()}
+        return DrawCursor(self.count, bookmarks, tuple(sorted(self.spent)))
+
+
+def pick_by_weight(
+    lane: Lane, first_draw: int, schedules: Sequence[tuple[int, Schedule]], excluded: Collection[str] = ()
+) -> list[str]:
+    """The inputs of a block of draws. Each schedule holds from a draw of this lane on.
+
+    A draw's place in the global order decides, so any stretch of that order is close to the weights.
+    """
+    draws = np.arange(first_draw, first_draw + DRAWS)
+    turns, within_run = np.divmod(draws, lane.run)
+    positions = (turns * lane.count + lane.index) * lane.run + within_run
+    fractions = (positions.astype(np.uint64) * GOLDEN >> np.uint64(11)) / 2.0**53
+
+    picks: NDArray[Any] = np.empty(DRAWS, dtype=object)
+    for from_draw, schedule in schedules:
+        for from_position, weights in schedule:
+            applies = (draws >= from_draw) & (positions >= from_position)
+            if applies.any():
+                names = sorted(name for name, weight in weights.items() if weight and name not in excluded)
+                edges = np.cumsum([weights[name] for name in names])
+                chosen = np.searchsorted(edges[:-1], fractions[applies] * edges[-1], side="right")
+                picks[applies] = np.array(names, dtype=object)[chosen]
+    return list(picks)
+
+
+def slots_by_input(picks: Sequence[str]) -> dict[str, list[int]]:
+    """Which rows of a block each input is to fill."""
+    slots: dict[str, list[int]] = {}
+    for slot, name in enumerate(picks):
+        slots.setdefault(name, []).append(slot)
+    return slots

@@ -1,0 +1,172 @@
+"""The way into ``pack``: from a block of rows to documents, whose per-token columns lie end to end in arrays."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from numpy.typing import NDArray
+
+from shardmark.pipeline.block import Block, Skip
+from shardmark.pipeline.lane import FaultPolicy, Lane
+from shardmark.pipeline.origins import Trace, trace
+
+IGNORED = -100
+"""The label that losses leave out."""
+
+_NOT_CARRIED = ("input_ids", "attention_mask", "position_ids")  # the last two would be wrong after packing
+_NO_LIST = -1  # in place of a length
+
+Arrays = dict[str, NDArray[Any]]
+
+
+class Segment(NamedTuple):
+    """Tokens of one document. ``start`` and ``stop`` index the arrays of its group."""
+
+    arrays: Arrays
+    start: int
+    stop: int
+    trace: Trace
+    is_first: bool = True  # of its document
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    def split(self, count: int) -> tuple["Segment", "Segment"]:
+        arrays, start, stop, origin, is_first = self
+        middle = start + count
+        return Segment(arrays, start, middle, origin, is_first), Segment(arrays, middle, stop, origin, False)
+
+    def cut_to(self, length: int) -> Iterator["Segment"]:
+        rest = self
+        while rest.length > length:
+            head, rest = rest.split(length)
+            yield head
+        yield rest
+
+
+class Documents:
+    """``columns`` are carried beside the ids; None means all that have a number for each token.
+
+    ``eos`` is put after each document, unless it is None.
+    """
+
+    def __init__(self, columns: Sequence[str] | None, eos: int | None, policy: FaultPolicy) -> None:
+        self._columns = columns
+        self._eos = eos
+        self._policy = policy
+
+    def wants(self, column: str) -> bool:
+        return self._columns is None or column == "input_ids" or column in self._columns
+
+    def read(self, lane: Lane, block: Block) -> tuple[list[Segment], tuple[Skip, ...]]:
+        """A block's documents, and its skips with those of the rows that cannot be packed."""
+        block = lane.decoded(block)
+        columns = _per_token_columns(block) if self._columns is None else self._columns
+        flatten = partial(_flatten_all, [name for name in columns if name not in _NOT_CARRIED])
+        try:
+            arrays, lengths = flatten(block)
+        except (KeyError, TypeError, ValueError):
+            block = lane.sound_rows(block, self._policy, flatten, "cannot be packed")
+            arrays, lengths = flatten(block)
+        ends = np.cumsum(lengths)
+        if self._eos is not None:
+            arrays = {
+                name: np.insert(array, ends, self._values_at_eos(name, array, ends, lengths))
+                for name, array in arrays.items()
+            }
+            ends += np.arange(1, len(ends) + 1)
+        spans = pairwise([0, *ends.tolist()])
+        return [Segment(arrays, start, stop, trace(tag)) for (start, stop), tag in zip(spans, block.tags)], block.skips
+
+    def _values_at_eos(self, name: str, array: NDArray[Any], ends: NDArray[Any], lengths: NDArray[Any]) -> Any:
+        """EOS takes the values of its document's last token, and is masked if that is."""
+        if name == "input_ids":
+            return self._eos
+        last = np.append(array, 0)[ends - 1]
+        if name != "labels":
+            return np.where(lengths > 0, last, 0)
+        return np.where((lengths > 0) & (last != IGNORED), self._eos or 0, IGNORED)
+
+
+def _per_token_columns(block: Block) -> list[str]:
+    """``labels`` if it holds lists, and any other list of numbers that is as long as the ids in most rows.
+
+    So one odd row is a bad row, and does not make its neighbours lose the column.
+    """
+    names = block.column_names()
+    others = [name for name in names if name not in _NOT_CARRIED]
+    if "input_ids" not in names or not others:
+        return []
+    tokens = _lengths(block, "input_ids")
+    found = []
+    for name in others:
+        lengths = _lengths(block, name)
+        is_list = lengths != _NO_LIST
+        fitting = np.count_nonzero(is_list & (lengths == tokens))
+        if 2 * fitting > len(block) or (name == "labels" and is_list.any()):
+            found.append(name)
+    return found
+
+
+def _lengths(block: Block, name: str) -> NDArray[Any]:
+    """Of each row's list of numbers."""
+    if block.table is None:
+        return np.array([_length(row.get(name)) for row in block.data])
+    column = block.table[name]
+    if not _holds_numbers(column.type):
+        return np.full(len(block), _NO_LIST)
+    return np.asarray(pc.list_value_length(column).fill_null(_NO_LIST))
+
+
+def _length(value: Any) -> int:
+    is_sequence = isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1
+    if not is_sequence:
+        return _NO_LIST
+    holds_numbers = all(isinstance(first, Number | np.bool_) or torch.is_tensor(first) for first in value[:1])
+    return len(value) if holds_numbers else _NO_LIST
+
+
+def _holds_numbers(kind: pa.DataType) -> bool:
+    if not (pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)):
+        return False
+    return any(test(kind.value_type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean))
+
+
+def _flatten_all(carried: list[str], block: Block) -> tuple[Arrays, NDArray[Any]]:
+    """The ids and each carried column end to end, and the documents' lengths."""
+    if not block.tags:
+        return {}, np.zeros(0, np.int64)
+    if "input_ids" not in block.column_names():
+        raise KeyError("it has no input_ids; tokenize first")
+    ids, lengths = _flatten(block, "input_ids")
+    arrays = {"input_ids": ids}
+    for name in carried:
+        arrays[name], counts = _flatten(block, name)
+        if not np.array_equal(counts, lengths):
+            raise ValueError(f"{name!r} has {counts[0]} values for {lengths[0]} tokens; see pack(columns=)")
+    return arrays, lengths
+
+
+def _flatten(block: Block, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
+    if block.table is None:
+        lists = [np.asarray(row[name]) for row in block.data]
+        lengths = list(map(len, lists))
+        values = np.concatenate([each for each in lists if len(each)] or [np.zeros(0, int)])
+    else:
+        column = block.table[name]
+        if not _holds_numbers(column.type) or column.null_count:
+            raise TypeError(f"{name!r} is no list of numbers")
+        lengths = pc.list_value_length(column).to_numpy()
+        values = pc.list_flatten(column).to_numpy()
+    if values.ndim != 1 or values.dtype.kind not in ("iu" if name == "input_ids" else "iufb"):
+        raise TypeError(f"{name!r} is no list of numbers")
+    if values.dtype.kind in "iu":
+        values = values.astype(np.int64)
+    return values, np.asarray(lengths, np.int64)

@@ -1,0 +1,158 @@
+"""Which faults pass, how long to wait for them, and what to say about the others.
+
+Errors come from many clients, so they are told apart by their attributes and their causes, not by their classes.
+"""
+
+import errno
+import logging
+import re
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, TypeVar
+
+import tenacity
+
+from shardmark.errors import DataError, FetchError
+
+T = TypeVar("T")
+log = logging.getLogger("shardmark")
+
+_EXPLANATIONS = {
+    401: "the token is missing or invalid; log in with `hf auth login`, or pass token= to load_dataset",
+    403: "access is denied; check the credentials, and accept the terms of a gated dataset",
+    404: "the file is not there; it or its revision was removed, or it is private",
+}
+_LASTING_ERRNOS = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR)
+_LASTING_NAMES = ("OfflineModeIsEnabled", "NoCredentialsError")
+_MISTAKES = (DataError, MemoryError, ImportError, TypeError, AttributeError, NotImplementedError)
+_CLIENTS = ("aiohttp", "botocore", "httpcore", "httpx", "huggingface_hub", "requests", "urllib3")
+_backoff = tenacity.wait_random_exponential(multiplier=0.05, max=30)
+
+
+class Notice(NamedTuple):
+    """What a thread that reads has to tell the user. It travels to the loader with the next run of samples."""
+
+    warning: str = ""
+    retries: int = 0
+
+
+class StatusError(Exception):
+    """An HTTP answer that holds no data."""
+
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status = status
+        self.headers = headers
+
+
+class Retrier:
+    """Tries again until ``seconds`` pass without progress, or ``closed`` is set."""
+
+    def __init__(
+        self, seconds: float, closed: threading.Event | None = None, notices: deque[Notice] | None = None
+    ) -> None:
+        self.seconds = seconds
+        self.stall_seconds = min(30.0, max(seconds / 4, 2.0))  # of silence, after which a request is given up
+        self.closed = closed or threading.Event()
+        self._notices = deque() if notices is None else notices
+
+    def call(self, file: str, attempt: Callable[[], T]) -> T:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            stop=tenacity.stop_after_delay(self.seconds) | tenacity.stop_when_event_set(self.closed),
+            wait=self._wait,
+            sleep=self.closed.wait,  # type: ignore[arg-type]
+            before_sleep=lambda state: self.note_retry(file, _failure(state), state.upcoming_sleep),
+            reraise=True,
+        )
+        try:
+            return retrying(attempt)
+        except (DataError, MemoryError):
+            raise
+        except Exception as error:
+            gave_up = f", and still after retry_seconds={self.seconds:g}" if _may_pass(error) else ""
+            # Not chained: a client's own message may hold a signed URL.
+            raise FetchError(f"cannot be read: {_explain(error)}{gave_up}", file) from None
+
+    def note_retry(self, file: str, error: BaseException, wait: float = 0) -> None:
+        self._notices.append(Notice(retries=1))
+        level = logging.WARNING if wait > 2 else logging.INFO
+        log.log(level, "%s: %s; retry in %.1f s", file, _explain(error), wait)
+
+    def warn(self, message: str) -> None:
+        self._notices.append(Notice(warning=message))
+
+    def _wait(self, state: tenacity.RetryCallState) -> float:
+        seconds_left = self.seconds - (state.seconds_since_start or 0)
+        wanted = _backoff(state) + _asked_to_wait(_failure(state))
+        return max(0.0, min(seconds_left, wanted))
+
+
+def is_network_error(error: BaseException) -> bool:
+    """Whether another library's exception is about the transport, and not about the data."""
+    return any(
+        isinstance(cause, ConnectionError | TimeoutError | FileNotFoundError | PermissionError)
+        or bool(getattr(cause, "errno", None))
+        or type(cause).__module__.startswith(_CLIENTS)
+        for cause in _causes(error)
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return list(_causes(error))[-1]
+
+
+def _failure(state: tenacity.RetryCallState) -> BaseException:
+    error = state.outcome and state.outcome.exception()
+    assert error
+    return error
+
+
+def _answer(error: BaseException) -> StatusError | None:
+    """The HTTP answer behind an error, from whichever client."""
+    for cause in _causes(error):
+        reply = getattr(cause, "response", cause)
+        status = getattr(reply, "status_code", None) or getattr(reply, "status", None)
+        if isinstance(status, int):
+            return StatusError(status, getattr(reply, "headers", None) or {})
+    return None
+
+
+def _asked_to_wait(error: BaseException) -> int:
+    """The seconds that the server names, in the Hub's header or in the standard one."""
+    answer = _answer(error)
+    if answer is None:
+        return 0
+    if answer.status == 429 and (reset := re.search(r"\bt=(\d+)", answer.headers.get("RateLimit", ""))):
+        return int(reset[1])
+    after = re.fullmatch(r"\d+", answer.headers.get("Retry-After", ""))
+    return int(after[0]) if after else 0
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, _MISTAKES) or not isinstance(error, Exception):
+        return False
+    if answer := _answer(error):
+        return answer.status in (408, 429) or answer.status >= 500
+    root = _root_cause(error)  # fsspec reports a time-out as a missing file
+    if isinstance(root, FileNotFoundError | PermissionError) or getattr(root, "errno", None) in _LASTING_ERRNOS:
+        return False
+    if isinstance(error, FileNotFoundError | PermissionError) and hasattr(root, "response"):
+        return False  # s3fs, translating the bucket's own answer
+    return type(error).__name__ not in _LASTING_NAMES
+
+
+def _explain(error: BaseException) -> str:
+    if answer := _answer(error):
+        explanation = _EXPLANATIONS.get(answer.status)
+        return f"HTTP {answer.status}: {explanation}" if explanation else f"HTTP {answer.status}"
+    if isinstance(error, FileNotFoundError | PermissionError) and not _may_pass(error):
+        return _EXPLANATIONS[404 if isinstance(error, FileNotFoundError) else 403]
+    cause = _root_cause(error) if isinstance(error, FileNotFoundError) else error
+    return re.sub(r"\w+://\S+", "<url>", f"{type(cause).__name__}: {cause}")[:200]
