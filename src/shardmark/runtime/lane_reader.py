@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from shardmark.checkpoint.cursor import START, Bookmark, parse_cursor
 from shardmark.checkpoint.state import LaneCursor, Totals
 from shardmark.errors import StateMismatchError
@@ -41,7 +43,8 @@ class LaneReader:
         block = self._take(lane.run)
         collate = collate if len(block) == lane.run else None
         payload = collate(lane, block, start) if collate else lane.rows(block)
-        cursor = LaneCursor(self._count, self._samples.bookmark(), self._totals, self._reweighting.first_draws)
+        bookmark = msgspec.to_builtins(self._samples.bookmark())  # plain lists pickle several times faster
+        cursor = LaneCursor(self._count, bookmark, self._totals, self._reweighting.first_draws)
         notices = lane.context.take_notices()
         return Run(lane.index, start, len(block), payload, bool(collate), block.tags, cursor, block.skips, notices)
 
