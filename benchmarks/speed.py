@@ -166,8 +166,11 @@ def compare_commits(cases, commit, repeats):
     print(f"| Case | This tree | {commit} | Ratio |\n|---|---|---|---|")
     for name, case in cases.items():
         if not any(peer in name for peer in ("torchdata", "arrow", "bare", *OTHERS)):
-            rounds = [[in_child(with_source, folder, case) for folder in folders] for _ in range(repeats)]
-            ours, theirs = map(statistics.median, zip(*rounds))
+            samples = {folder: [] for folder in folders}
+            for number in range(repeats):
+                for folder in folders[:: (-1) ** number]:  # each goes first in turn, since that pays for fresh memory
+                    samples[folder].append(in_child(with_source, folder, case))
+            ours, theirs = map(statistics.median, samples.values())
             print(f"| {name} | {ours:,.1f} | {theirs:,.1f} | {ours / theirs:.2f}x |", flush=True)
 
 

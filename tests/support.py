@@ -51,7 +51,7 @@ def save(path, rows, group=10):
         return path
     text = "".join(json.dumps(each) + "\n" for each in rows)
     if ".csv" in path.name:
-        writer = csv.DictWriter(buffer := io.StringIO(), ["id", "text"])
+        writer = csv.DictWriter(buffer := io.StringIO(), list(rows[0]) if rows else SCHEMA.names)
         writer.writeheader()
         writer.writerows(rows)
         text = buffer.getvalue()

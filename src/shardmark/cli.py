@@ -78,6 +78,7 @@ def _describe(state: State) -> dict[str, Any]:
     counts = totals(state)
     report: dict[str, Any] = {key: counts.pop(key) for key in ("epoch", "step", "samples")}
     report |= {
+        "order": state.order,
         "lanes": state.lanes,
         "lanes with a cursor": len(state.cursors),
         "dry lanes": len(state.ends),

@@ -19,7 +19,7 @@ from shardmark.pipeline.lane import FaultPolicy, Shuffling
 from shardmark.pipeline.node import AnyNode, Node
 from shardmark.runtime.adapter import Settings
 from shardmark.runtime.loop import Hooks, Loop
-from shardmark.runtime.recipe_adapter import SampleAdapter
+from shardmark.runtime.recipe_adapter import Definition, SampleAdapter
 from shardmark.stages import columns
 from shardmark.stages.format import Format, Formatting
 from shardmark.stages.mix import Mix, as_schedule
@@ -41,6 +41,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
     ``lanes`` pins the order across world sizes (default: 8 a rank). ``on_error="skip"`` passes over up to
     ``max_skipped`` bad rows and corrupt files an epoch. A read fails after ``retry_seconds`` without progress.
     Alone or in another loader it splits by worker, and by rank only when given ``rank`` and ``world_size``.
+    A fresh run is in order 2, or with ``order=1`` in that of the first release. A loaded state keeps its own.
     """
 
     _shared_epoch: "_SharedEpoch | None"
@@ -55,7 +56,10 @@ class StatefulIterableDataset(IterableDataset[Any]):
         world_size: int | None = None,
         max_skipped: int = 1000,
         retry_seconds: float = 600,
+        order: Literal[1, 2] | None = None,
     ) -> None:
+        if order not in (None, 1, 2):
+            raise ValueError(f"order must be 1 or 2, not {order!r}.")
         if on_error not in ("raise", "skip"):
             raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
         if lanes is not None and whole_number("lanes", lanes) > MAX_LANES:
@@ -63,6 +67,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
         if not retry_seconds >= 0:
             raise ValueError(f"retry_seconds must not be negative, and is {retry_seconds!r}.")
         self._lanes = None if lanes is None else int(lanes)
+        self._order = order
         self._rank = given_rank(rank, world_size)
         if isinstance(source, datasets.IterableDataset):
             self._rank = agreed("rank and world size", self._rank, node_split(source))
@@ -164,15 +169,19 @@ class StatefulIterableDataset(IterableDataset[Any]):
         pad_token_id: int | None = None,
         columns: Sequence[str] | None = None,
         window: int = 256,
+        remainder: Literal["drop", "pad"] = "drop",
     ) -> "StatefulIterableDataset":
         """Pack ``input_ids`` into tensors of ``seq_len``, with EOS after each document.
 
-        "concat" joins documents end to end, and drops under one sequence a lane at the end of a pass. "whole" fits
-        them into ``window`` sequences at a time and pads; a longer one is first cut into pieces of ``seq_len``.
+        "concat" joins documents end to end. The ``remainder`` at the end of an epoch is dropped and counted, or padded
+        and masked in ``labels``. "whole" fits documents into ``window`` sequences at a time and pads; a longer one is
+        first cut into pieces of ``seq_len``.
         ``columns`` are packed alongside (default: all that have a number for each token).
         """
         if mode not in ("concat", "whole"):
             raise ValueError(f'mode must be "concat" or "whole", not {mode!r}.')
+        if remainder not in ("drop", "pad"):
+            raise ValueError(f'remainder must be "drop" or "pad", not {remainder!r}.')
         packing = Packing(
             seq_len=whole_number("seq_len", seq_len),
             mode=mode,
@@ -182,6 +191,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
             labels=labels,
             columns=[columns] if isinstance(columns, str) else columns,
             window=whole_number("window", window),
+            remainder=remainder,
         )
         return self._then(pack(self._node, packing))
 
@@ -218,7 +228,10 @@ class StatefulIterableDataset(IterableDataset[Any]):
         info = get_worker_info()
         worker = (info.id, info.num_workers) if info else (0, 1)
         settings = Settings(DataRank(*self._rank)) if self._rank else Settings()
-        return SampleAdapter(self._node, self._lanes, settings, worker)
+        return SampleAdapter(self._definition(), settings, worker)
+
+    def _definition(self) -> Definition:
+        return Definition(self._node, self._lanes, self._order)
 
     def _then(self, node: AnyNode) -> "StatefulIterableDataset":
         recipe = copy.copy(self)
@@ -265,6 +278,7 @@ def mix(sources: Mapping[str, Any], weights: Mapping[Any, Any]) -> StatefulItera
     nodes = {name: each._node if each._node.endless else Repeat(each._node, None) for name, each in recipes.items()}
     mixed = StatefulIterableDataset(Mix(nodes, schedule))
     mixed._lanes = agreed("lanes", *(recipe._lanes for recipe in recipes.values()))
+    mixed._order = agreed("orders", *(recipe._order for recipe in recipes.values()))
     mixed._rank = agreed("rank and world size", *(recipe._rank for recipe in recipes.values()))
     return mixed
 

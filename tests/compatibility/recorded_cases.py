@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from datasets import Dataset, IterableDataset, concatenate_datasets, interleave_datasets
+from datasets import Dataset, IterableDataset, concatenate_datasets, interleave_datasets, load_dataset
 from seeded_files import SMALL_FORMATS, row
 from support import on_ranks, plain, resumed, saved
 from torch.utils import data as torch_data
@@ -23,7 +23,7 @@ class Sources:
     """What a case builds on. ``options`` go to every recipe; that is how an older order is asked for."""
 
     def __init__(self, corpus, **options):
-        self.stream, self.options = corpus.stream, options
+        self.corpus, self.stream, self.options = corpus, corpus.stream, options
 
     def __call__(self, source="parquet", lanes=3, **options):
         source = self.stream(source) if isinstance(source, str) else source
@@ -109,6 +109,18 @@ def shuffled(data):
 
 def concatenated(data):
     return concatenate_datasets([data.stream("parquet"), data.stream("lopsided.parquet")])
+
+
+def many_large(data, name):
+    """Over 64 MB, as links to the same files."""
+    data.stream(name)
+    files = sorted((data.corpus.root / name).iterdir())
+    copies = 1 + (65 << 20) // sum(file.stat().st_size for file in files)
+    links = {data.corpus.root / f"{copy:02d}-{file.name}": file for copy in range(copies) for file in files}
+    for link, file in links.items():
+        if not link.exists():
+            link.hardlink_to(file)
+    return load_dataset("json", data_files=list(map(str, links)), split="train", streaming=True).select_columns(["id"])
 
 
 class Augmented(torch_data.Dataset):
@@ -238,6 +250,16 @@ STAGES = {
     "interleave first": interleaved([0.6, 0.4], "first_exhausted"),
     "interleave all": interleaved([0.55, 0.45], "all_exhausted"),
     "interleave once": interleaved([0.3, 0.7], "all_exhausted_without_replacement"),
+}
+STAGES |= {  # since order 2
+    "pack padded": Case(lambda data: tokens(data).pack(700, eos_token_id=0, remainder="pad"), 2),
+    "pack as teams": Case(lambda data: tokens(data, lanes=None).pack(8, eos_token_id=0), 64, world_size=3),
+    "large files of their own": Case(
+        lambda data: data(many_large(data, "large.jsonl"), 2).shuffle(0, 900, 2), 2000, 40
+    ),
+    "large streams shared": Case(
+        lambda data: data(many_large(data, "large.jsonl.gz"), 7).shuffle().repeat(None), 2000, 40
+    ),
 }
 MIXTURES = {
     "mix": Case(lambda data: mixture(data, {"a": 5, "b": 3, "c": 1})),

@@ -1,14 +1,11 @@
-"""State format 1: saved states go on with their saved orders. Run this file to record a new case."""
+"""State format 1: saved states go on with their saved orders."""
 
 import json
-import shutil
-import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 from datasets import IterableDataset, concatenate_datasets, interleave_datasets
-from support import FORMATS, resumed, row, saved, stream, take, write
+from support import FORMATS, resumed, row, saved, stream, take
 from torch.utils.data import WeightedRandomSampler
 from torch_datasets import Stateful
 
@@ -24,7 +21,7 @@ def files(kind="parquet"):
 
 
 def data(kind="parquet", lanes=3):
-    return StatefulIterableDataset(files(kind), lanes=lanes)
+    return StatefulIterableDataset(files(kind), lanes=lanes, order=1)
 
 
 def generate(starts):
@@ -76,8 +73,10 @@ CASES = {kind: lambda kind=kind: data(kind).shuffle(1, 8) for kind in FORMATS} |
 }
 
 
-def make(name):
+def make(name, order=None):
     built = CASES[name]()
+    if order and isinstance(built, IterableDataset):
+        built = StatefulIterableDataset(built, order=order)
     return built if isinstance(built, StatefulDataLoader) else StatefulDataLoader(built, 4, collate_fn=list)
 
 
@@ -94,22 +93,10 @@ def path(name):
 @pytest.mark.filterwarnings("ignore:shardmark")
 def test_the_order_is_as_it_was_and_the_state_goes_on_with_it(name):
     golden = json.loads(path(name).read_text())
-    assert short(take(make(name), STEPS)) == golden["order"]
+    assert short(take(make(name, order=1), STEPS)) == golden["order"]
     assert short(take(resumed(make(name), golden["state"]), STEPS - CUT)) == golden["order"][CUT:] != []
 
 
 @pytest.mark.newest
 def test_a_real_tokenizers_fingerprint_is_as_it_was(gpt2):
     assert "tokenizer 432be6b0f46f4482" in saved(StatefulDataLoader(data().tokenize(gpt2)))["detail"]
-
-
-if __name__ == "__main__":
-    for kind in FORMATS:
-        if not (GOLDEN / "data" / kind).exists():
-            shutil.move(write(tempfile.mkdtemp(), [45, 20, 35], kind), GOLDEN / "data" / kind)
-    for name in CASES:
-        if not path(name).exists():
-            loader = make(name)
-            take(loader, CUT)
-            path(name).write_text(json.dumps({"state": saved(loader), "order": short(take(make(name), STEPS))}) + "\n")
-            print("recorded", name, file=sys.stderr)

@@ -8,6 +8,8 @@ from record import recorded, signatures
 from recorded_cases import CASES, Sources, run
 from seeded_files import Corpus
 
+from shardmark.checkpoint.encoding import parse_state
+
 FOLDERS = {int(path.name.partition("-")[2]): path for path in sorted(Path(__file__).parent.glob("format-*"))}
 RUNS = [
     pytest.param(number, entry, id=f"{number}-{name}", marks=[pytest.mark.newest] * CASES[name].newest)
@@ -24,22 +26,24 @@ def corpus(tmp_path_factory):
     return Corpus(tmp_path_factory.mktemp("recorded"))
 
 
-def detail(state, like):
-    """The fields that a recorded state has. Later releases may add others."""
-    found = json.loads(state["detail"][8:])
-    return {key: found[key] for key in json.loads(like["detail"][8:])}
+def detail(state):
+    """A state as this release understands it, without what the first one did not save."""
+    parsed = parse_state(state)
+    parsed.reader_options = {}
+    parsed.order = 1  # of datasets that are no streams, whose order is the same in both
+    return parsed
 
 
 @pytest.mark.parametrize(("number", "entry"), RUNS)
 def test_a_fresh_run_gives_the_recorded_batches_and_states(corpus, number, entry):
     case = CASES[entry["case"]]
-    trace = run(case, Sources(corpus))
+    trace = run(case, Sources(corpus, order=number))
     assert trace.batches == entry["batches"].split()
     for cut, (state, counts) in entry["cuts"].items():
         assert trace.counts[int(cut) - 1] == counts
         # On real ranks, which cursors of the others a state has depends on timing.
         if not case.gloo and (number, entry["case"]) not in WRONG_CURSORS:
-            assert detail(trace.states[int(cut) - 1], state) == detail(state, state)
+            assert detail(trace.states[int(cut) - 1]) == detail(state)
 
 
 @pytest.mark.parametrize(("number", "entry"), RUNS)

@@ -113,7 +113,7 @@ def test_explain_gives_the_plan(tmp_path):
     for line in (
         "lanes per rank: 4",
         "lanes per worker: 2",
-        "repeated reads (1 is none): 3.0",
+        "repeated reads (1 is none): 12.0",  # data this small is read by each of the two workers of the six ranks
         "expected memory",
         "resume: ",
     ):

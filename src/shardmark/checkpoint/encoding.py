@@ -14,7 +14,7 @@ from shardmark.checkpoint.cursor import require
 from shardmark.checkpoint.state import Schedule, State
 from shardmark.errors import StateMismatchError, damaged_state
 
-FORMAT = 1
+FORMAT = 2
 MAX_STATE_BYTES = 1 << 28
 KEYS = ("format", "epoch", "position", "detail")
 """The same at all times, as torch.distributed.checkpoint needs."""
@@ -29,15 +29,16 @@ def dump_state(state: State) -> dict[str, Any]:
 def parse_state(saved: object) -> State:
     if not isinstance(saved, Mapping) or type(saved.get("format")) is not int:
         raise StateMismatchError("This is not a shardmark state: pass what state_dict() returned.")
-    if saved["format"] != FORMAT:
+    if not 1 <= saved["format"] <= FORMAT:
         raise StateMismatchError(
-            f"The state has format {saved['format']}, and this release reads format {FORMAT}. Upgrade shardmark."
+            f"The state has format {saved['format']}, and this release reads up to format {FORMAT}. Upgrade shardmark."
         )
     state = _decode(saved.get("detail"))
     require(
         (state.epoch, state.position) == (saved.get("epoch"), saved.get("position")),
         "its epoch or position was changed; move with seek() or set_epoch()",
     )
+    require(state.order <= saved["format"], "its order is newer than its format")
     _check_lanes(state)
     _check_weights(state)
     return state
@@ -62,7 +63,7 @@ def _decode(detail: object) -> State:
 def _check_lanes(state: State) -> None:
     contradiction = "its lanes contradict each other"
     require(state.known <= state.position, contradiction)
-    require(all(0 <= lane < state.lanes for lane in (*state.ends, *state.cursors)), contradiction)
+    require(all(0 <= lane < state.lanes for lane in (*state.ends, *state.dropped, *state.cursors)), contradiction)
     for lane, cursor in state.cursors.items():
         require(cursor.count <= state.position, f"the cursor of lane {lane} lies beyond the position")
 

@@ -5,7 +5,7 @@ The fields' order and their names in JSON are part of the state format.
 
 import copy
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -30,6 +30,7 @@ class Totals(msgspec.Struct, array_like=True, gc=False):
     faults: Count = 0
     skipped_rows: Count = 0
     skipped_files: Count = 0
+    dropped_tokens: Count = 0
 
 
 class LaneCursor(msgspec.Struct, array_like=True, gc=False):
@@ -39,6 +40,10 @@ class LaneCursor(msgspec.Struct, array_like=True, gc=False):
     bookmark: object = None
     totals: dict[str, Totals] = {}
     first_draws: dict[int, Count] = {}  # by the position of a weight change, the mixture's first draw under it
+
+    @property
+    def dropped_tokens(self) -> int:
+        return sum(totals.dropped_tokens for totals in self.totals.values())
 
 
 class WeightChange(msgspec.Struct, array_like=True):
@@ -72,11 +77,17 @@ class State(msgspec.Struct, kw_only=True):
     cursors: dict[int, LaneCursor] = {}
     # For each source that has some, the options that decide its rows. The first release did not save them.
     reader_options: dict[str, dict[str, str]] = {}
+    # Format 2 adds the rest. These defaults are the migration from format 1.
+    order: Literal[1, 2] = 1
+    teams: dict[str, Annotated[int, msgspec.Meta(ge=1)]] = {}  # as how many lanes some nodes run
+    dropped: dict[int, Count] = {}  # the tokens that each dry lane has dropped, if any
 
     def copy(self) -> "State":
         twin = copy.copy(self)
         twin.findings = dict(self.findings)
+        twin.teams = dict(self.teams)
         twin.ends = dict(self.ends)
+        twin.dropped = dict(self.dropped)
         twin.cursors = dict(self.cursors)
         return twin
 
@@ -84,7 +95,7 @@ class State(msgspec.Struct, kw_only=True):
         """The same run at the start of an epoch. Of a mixture's weights, the latest stay."""
         weights = [WeightChange(0, change.schedule) for change in self.weight_changes[-1:]]
         return msgspec.structs.replace(
-            self, epoch=epoch, position=0, step=0, known=0, ends={}, cursors={}, weight_changes=weights
+            self, epoch=epoch, position=0, step=0, known=0, ends={}, dropped={}, cursors={}, weight_changes=weights
         )
 
     def lane_counts(self) -> dict[int, int]:
@@ -97,6 +108,16 @@ class State(msgspec.Struct, kw_only=True):
             is_later = lane not in self.cursors or cursor.count > self.cursors[lane].count
             if is_later and (counts is None or cursor.count <= counts.get(lane, -1)):
                 self.cursors[lane] = cursor
+
+    def end_lane(self, lane: int, samples: int, dropped_tokens: int) -> None:
+        self.ends[lane] = samples
+        if dropped_tokens:
+            self.dropped[lane] = dropped_tokens
+
+    def count_dropped_tokens(self) -> int:
+        """Every rank knows those of the dry lanes, while another rank's cursors may be old."""
+        in_cursors = {lane: cursor.dropped_tokens for lane, cursor in self.cursors.items()}
+        return sum((in_cursors | self.dropped).values())
 
     def totals(self) -> dict[str, Totals]:
         """Each source's totals over the lanes. ``passes`` counts those that every lane has finished."""

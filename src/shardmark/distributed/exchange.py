@@ -94,7 +94,7 @@ def _pack(snapshots: list[bytes]) -> bytes:
 def _validity(state: State) -> str:
     """Cursors are of use only to a state that has the same of these."""
     weights = [(change.position, change.schedule) for change in state.weight_changes[-1:]]
-    return digest(state.epoch, state.lanes, state.run, weights)
+    return digest(state.epoch, state.order, state.lanes, state.run, weights)
 
 
 def _leave(owner: int, keys: KeySpace) -> None:

@@ -1,24 +1,29 @@
 """Turns a stream of datasets into our sources and stages.
 
-Each step that we know becomes a stage. Any other is left to datasets, with the whole tree below it.
+Each step that we know becomes a stage. Any other is left to datasets, with the whole tree below it. Order 1 knows
+fewer steps than order 2, so from such a step down the tree is translated once for each.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from datasets import IterableDataset
 from datasets.utils.sharding import _merge_gen_kwargs
 
 from shardmark.hf import tree
+from shardmark.hf.first_rows import FirstRows, can_number
 from shardmark.hf.formats import reader_for
 from shardmark.hf.shards import StreamShards
 from shardmark.hf.tree import Step, kind_of
 from shardmark.pipeline.lane import FaultPolicy, Shuffling
 from shardmark.pipeline.node import AnyNode
 from shardmark.readers.fallback import FallbackReader
+from shardmark.readers.holdout import Holdout
 from shardmark.readers.source import Source
 from shardmark.stages import columns
 from shardmark.stages.concatenate import Concatenate
+from shardmark.stages.file_order import ByOrder, FileOrder
 from shardmark.stages.format import Format, Formatting
 from shardmark.stages.interleave import Interleave
 from shardmark.stages.repeat import Repeat
@@ -27,6 +32,7 @@ from shardmark.stages.transform import Transform
 from shardmark.stages.transform_call import Call
 
 _ROW_BY_ROW = (*tree.INVISIBLE, "Formatted", "SelectColumns", "Mapped", "Filtered")
+_RANDOM = ("BufferShuffled", "RandomlyCycling", "InterleavedShards")  # we give their rows in another order
 
 
 def translate(stream: IterableDataset, policy: FaultPolicy) -> AnyNode:
@@ -38,20 +44,39 @@ def translate(stream: IterableDataset, policy: FaultPolicy) -> AnyNode:
     return translator.node(top)
 
 
+@dataclass(frozen=True)
 class _Translator:
     """``shuffled`` says that datasets has permuted the files below, which we undo and then do in our own way."""
 
-    def __init__(self, policy: FaultPolicy, shuffled: bool = False) -> None:
-        self._policy = policy
-        self._shuffled = shuffled
+    policy: FaultPolicy
+    shuffled: bool = False
+    in_order_2: bool = False
 
     def node(self, step: Step) -> AnyNode:
-        return self._known(step) or self._left_to_datasets(step)
+        if known := self._known(step):
+            return known
+        order_2 = replace(self, in_order_2=True)._counting_step(step)
+        return order_2 if self.in_order_2 else ByOrder(self._left_to_datasets(step), order_2)
+
+    def _counting_step(self, step: Step) -> AnyNode:
+        """A step that order 1 does not know. Most such steps count rows through the whole stream."""
+        kind = kind_of(step)
+        if kind in ("Skip", "Take") and can_number(step.ex_iterable):
+            holdout = Holdout(FirstRows(step.ex_iterable, max(0, step.n)), keeps=kind == "Take")
+            if held_out := _with_holdout(replace(self, shuffled=False).node(step.ex_iterable), holdout):
+                return held_out
+        is_random = any(kind_of(each) in _RANDOM for each in tree.all_steps(step))
+        if kind in ("Skip", "Take") and not is_random:
+            skip, stop = (max(0, step.n), None) if kind == "Skip" else (0, max(0, step.n))
+            return FileOrder(replace(self, shuffled=False).node(step.ex_iterable), _cause(step), skip, stop)
+        if kind in ("Mapped", "Filtered") and step.with_indices and not (is_random or self.shuffled or step.batched):
+            return FileOrder(_function_stage(step, self.node(step.ex_iterable)), _cause(step))
+        return self._left_to_datasets(step)
 
     def _known(self, step: Step) -> AnyNode | None:
         match kind_of(step):
             case kind if kind in tree.LEAVES:
-                return Source(reader_for(_with_sorted_files(step) if self._shuffled else step, self._policy))
+                return Source(reader_for(_with_sorted_files(step) if self.shuffled else step, self.policy))
             case "RebatchedArrow" if _is_local(step):
                 return self.node(step.ex_iterable)
             # Reading shards side by side restarts with_indices in each, so above such a function it is datasets' job.
@@ -64,15 +89,15 @@ class _Translator:
             case "Mapped" | "Filtered" if _is_local(step):
                 return _function_stage(step, self.node(step.ex_iterable))
             case "BufferShuffled":
-                return Shuffle(_Translator(self._policy, shuffled=True).node(step.ex_iterable), _shuffling(step))
+                return Shuffle(replace(self, shuffled=True).node(step.ex_iterable), _shuffling(step))
             case "Repeat":
                 return Repeat(self.node(step.ex_iterable), step.num_times)
             case "Skip":
-                return _limited(_Translator(self._policy).node(step.ex_iterable), max(0, step.n), None)
+                return _limited(replace(self, shuffled=False).node(step.ex_iterable), max(0, step.n), None)
             case "Take":
-                return _limited(_Translator(self._policy).node(step.ex_iterable), 0, max(0, step.n))
+                return _limited(replace(self, shuffled=False).node(step.ex_iterable), 0, max(0, step.n))
             case "VerticallyConcatenated" if step.ex_iterables:
-                parts = self._parts(_regrouped(step.ex_iterables) if self._shuffled else step.ex_iterables)
+                parts = self._parts(_regrouped(step.ex_iterables) if self.shuffled else step.ex_iterables)
                 return Concatenate(parts) if len(parts) > 1 else parts["0"]
             case "Cycling" | "RandomlyCycling" if step.ex_iterables:
                 parts = self._parts(step.ex_iterables)
@@ -83,7 +108,9 @@ class _Translator:
         return {str(number): self.node(step) for number, step in enumerate(steps)}
 
     def _left_to_datasets(self, step: Step) -> AnyNode:
-        source = Source(FallbackReader(StreamShards(step), self._policy))
+        source: AnyNode = Source(FallbackReader(StreamShards(step), self.policy))
+        if self.in_order_2:
+            source = FileOrder(source, _cause(step), stop=max(0, step.n) if kind_of(step) == "Take" else None)
         shuffle = next((each for each in tree.all_steps(step) if kind_of(each) == "BufferShuffled"), None)
         if shuffle is None:
             return source
@@ -129,6 +156,7 @@ def _function_stage(step: Step, parent: AnyNode) -> AnyNode:
     call = Call(
         function,
         filters=filters,
+        with_indices=step.with_indices,
         input_columns=step.input_columns,
         batched=step.batched,
         batch_size=step.batch_size,
@@ -142,12 +170,35 @@ def _function_stage(step: Step, parent: AnyNode) -> AnyNode:
 def _limited(node: AnyNode, skip: int, take: int | None) -> AnyNode | None:
     """Move ``skip`` or ``take`` down to the files, past stages that give one row for each row."""
     if isinstance(node, Source):
-        return node.limited(skip, take)
+        return None if node.holdouts else node.limited(skip, take)
     if isinstance(node, Transform) and (node.call.filters or node.call.batched):
         return None
     if isinstance(node, Format | columns.Columns | Transform) and (parent := _limited(node.parent, skip, take)):
         return node.with_parent(parent)
     return None
+
+
+def _with_holdout(node: AnyNode, holdout: Holdout) -> AnyNode | None:
+    """Move a holdout down to all sources. None unless each is read file by file."""
+    if isinstance(node, Source):
+        reads_files = len(node.reader.listing.locations) > 0 and node.reader.pure
+        return Source(node.reader, node.rows, (*node.holdouts, holdout)) if reads_files else None
+    inputs = {name: found for name, each in node.inputs().items() if (found := _with_holdout(each, holdout))}
+    return node.with_inputs(inputs) if len(inputs) == len(node.inputs()) else None
+
+
+def _cause(step: Step) -> str:
+    """The step that keeps a chain from running in lanes, as the user wrote it."""
+    steps = list(tree.all_steps(step))
+    step = next((each for each in steps if not _is_local(each)), step) if kind_of(step) in tree.INVISIBLE else step
+    if kind_of(step) in ("Skip", "Take"):
+        return f"{kind_of(step).lower()}({step.n})"
+    if getattr(step, "with_indices", False):
+        function = getattr(step.function, "func", step.function)
+        return "add_column" if getattr(function, "__name__", "") == "add_column_fn" else "with_indices=True"
+    if not _is_local(step):
+        return "drop_last_batch or batch_size=None"
+    return "concatenate_datasets(axis=1)" if kind_of(step) == "HorizontallyConcatenated" else type(step).__name__
 
 
 def _with_sorted_files(leaf: Step) -> Step:

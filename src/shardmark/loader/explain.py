@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardmark.checkpoint.state import State
 from shardmark.errors import printable
 from shardmark.pipeline.context import ProcessContext
 from shardmark.pipeline.lane import Lane, Shuffling
 from shardmark.pipeline.node import AnyNode
+from shardmark.readers.places import PlaceReader
 from shardmark.readers.source import Source
 from shardmark.runtime.adapter import Settings
 from shardmark.runtime.lookup import UNNAMED
 from shardmark.runtime.recipe import Recipe
+from shardmark.stages.deal_out import DealOut
+from shardmark.stages.file_order import FileOrder
 from shardmark.stages.shuffle import Shuffle
 from shardmark.stages.tokenize import Tokenize
 
@@ -26,31 +29,38 @@ _RESUME = {
 def stream(recipe: Recipe, state: State, settings: Settings, lanes: list[int]) -> dict[str, Any]:
     """The plan of a rank that reads these lanes. It reads one piece of each source, to learn the size of its rows."""
     sources = {}
-    lane_bytes = 0
+    workers = max(1, settings.num_workers)
+    memory, reads = 0, 0.0
     with closing(ProcessContext([], recipe.origins)) as context:
-        for number, ((name, source), shuffling) in enumerate(zip(recipe.sources, _shufflings(recipe.root))):
-            lane = Lane(context, 0, state.lanes, state.run, recipe.seed, (0,), name, number, shuffling=shuffling)
-            places = len(source.deal(lane).places(0))
+        for number, ((name, source), use) in enumerate(zip(recipe.sources, _uses(recipe.root, _Use(state.lanes)))):
+            lane = Lane(context, 0, use.lanes, state.run, recipe.seed, (0,), name, number, shuffling=use.shuffling)
+            places = use.reader.count_open_places(lane) if use.reader else len(source.deal(lane).places(0))
             piece_bytes, row_bytes = source.sample(lane)
-            lane_bytes += 2 * places * piece_bytes + row_bytes * (shuffling.buffer_size if shuffling else 0)
-            sources[name or UNNAMED] = _source_plan(source, state.fingerprint[name][1:], places)
+            window_bytes = row_bytes * (use.shuffling.buffer_size if use.shuffling else 0)
+            copies = sum(len({index % use.lanes for index in lanes[worker::workers]}) for worker in range(workers))
+            memory += copies * (2 * places * piece_bytes + window_bytes)
+            reads = max(reads, copies * settings.rank.world_size / use.lanes)
+            sources[name or UNNAMED] = _source_plan(source, state.fingerprint.get(name, [])[1:], places, use.lanes)
 
     plan: dict[str, Any] = {"sources": sources}
     if "" not in dict(recipe.sources):
         plan["stages"] = state.fingerprint[""]
     if encoders := {node.encoder.name for node in recipe.root.find(Tokenize)}:
         plan["encoders"] = sorted(encoders)
+    if causes := [node.cause for node in recipe.root.find(FileOrder)]:
+        plan["run once in each process, up to"] = causes
     counts = state.lane_counts()
     behind = sum(counts[lane] - (state.cursors[lane].count if lane in state.cursors else 0) for lane in lanes)
     return plan | {
         "endless": recipe.root.endless,
+        "order": state.order,
         "lanes": state.lanes,
         "run length": state.run,
         "ranks": settings.rank.world_size,
         "lanes per rank": len(lanes),
-        "lanes per worker": -(-len(lanes) // max(1, settings.num_workers)),
-        "repeated reads (1 is none)": round(len(lanes) * settings.rank.world_size / state.lanes, 2),
-        "expected memory per rank (MB)": round(len(lanes) * lane_bytes / 1e6, 1),
+        "lanes per worker": -(-len(lanes) // workers),
+        "repeated reads (1 is none)": round(reads, 2),
+        "expected memory per rank (MB)": round(memory / 1e6, 1),
         "samples to fast-forward at a resume": behind + state.position - state.known,
     }
 
@@ -60,6 +70,8 @@ def totals(state: State) -> dict[str, float]:
     by_source = state.totals()
     for key in ("rows", "tokens", "skipped_rows", "skipped_files"):
         counts[key] = sum(getattr(each, key) for each in by_source.values())
+    if state.order > 1:  # order 1 does not count them
+        counts["dropped_tokens"] = state.count_dropped_tokens()
     for name, each in sorted(by_source.items()):
         counts |= {f"{key}/{name or UNNAMED}": getattr(each, key) for key in ("rows", "tokens", "passes")}
     return counts
@@ -76,21 +88,35 @@ def render(plan: Mapping[str, Any], indent: str = "") -> str:
     return "\n".join(filter(None, lines))
 
 
-def _source_plan(source: Source, stages: list[str], places: int) -> dict[str, Any]:
+def _source_plan(source: Source, stages: list[str], places: int, teams: int) -> dict[str, Any]:
     reader = source.reader
     return {
         "format": reader.kind,
         "files": len(reader.files),
         "bytes": sum(file.size for file in reader.files),
         "read by": reader.access(),
+        "read as so many lanes": teams,
         "stages": stages,
         "resume": _RESUME[reader.access()].format(places=places),
     }
 
 
-def _shufflings(node: AnyNode, above: Shuffling | None = None) -> list[Shuffling | None]:
-    """For each source, the nearest shuffle above it."""
+class _Use(NamedTuple):
+    """How the nodes above a source read it."""
+
+    lanes: int
+    shuffling: Shuffling | None = None
+    reader: PlaceReader[Any] | None = None
+
+
+def _uses(node: AnyNode, use: _Use) -> list[_Use]:
+    """Of each source from this node down."""
     if isinstance(node, Source):
-        return [above]
-    above = node.shuffling if isinstance(node, Shuffle) else above
-    return [found for child in node.inputs().values() for found in _shufflings(child, above)]
+        return [use]
+    if isinstance(node, Shuffle | FileOrder):
+        use = use._replace(shuffling=node.shuffling if isinstance(node, Shuffle) else None)
+    elif isinstance(node, DealOut):
+        use = use._replace(lanes=node.teams)
+    elif isinstance(node, PlaceReader):
+        use = use._replace(reader=node)
+    return [found for child in node.inputs().values() for found in _uses(child, use)]

@@ -47,7 +47,7 @@ class ForeignAdapter(LoaderAdapter):
         findings = {_RANK: [self._rank]}
         if self._sharded is not None:
             findings[_WE_SPLIT] = [int(not self._sharded)]
-        return State(lanes=max(1, workers), run=batch_size, fingerprint={"": lines}, findings=findings)
+        return State(order=2, lanes=max(1, workers), run=batch_size, fingerprint={"": lines}, findings=findings)
 
     def adopt(self, saved: State, fresh: State) -> None:
         has_shape = _RANK in saved.findings and all(len(finding) == 1 for finding in saved.findings.values())

@@ -100,7 +100,7 @@ class IndexedAdapter(LoaderAdapter):
         lines = [f"map-style data of {_size(self.dataset)} items", sampler]
         if type(self._sampler) is DistributedSampler:
             lines += [f"seed={self._sampler.seed}", f"shuffle={self._sampler.shuffle}"]
-        return State(fingerprint={"": [*lines, f"seed={self.settings.seed}"]})
+        return State(order=2, fingerprint={"": [*lines, f"seed={self.settings.seed}"]})
 
     def adopt(self, saved: State, fresh: State) -> None:
         has_lanes = (saved.lanes, saved.run) != (1, 1) or saved.ends or saved.cursors or saved.weight_changes

@@ -164,7 +164,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
     def _adapter(self) -> LoaderAdapter:
         dataset, settings = self.dataset, self._settings()
         if isinstance(dataset, StatefulIterableDataset):
-            return StreamAdapter(dataset, dataset._node, dataset._lanes, settings)
+            return StreamAdapter(dataset, dataset._definition(), settings)
         if isinstance(dataset, IterableDataset):
             return ForeignAdapter(dataset, settings, self._sharded)
         return IndexedAdapter(self, settings)

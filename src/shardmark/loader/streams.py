@@ -32,6 +32,7 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
         counts = {lane: all_counts[lane] for lane in self._lanes_to_read(state, ending)}
         for message in self._warnings(state, counts):
             iteration.reports.warn_once(message)
+        self.warn_at_start(iteration.reports)
 
         iteration.owned_lanes = [lane for lane in counts if topology.owner(lane) == rank]
         batches_are_runs = self.settings.batch_size == state.run and state.position % state.run == 0
@@ -41,12 +42,13 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
         faults = (totals.faults for cursor in iteration.last_cursors.values() for totals in cursor.totals.values())
         if not any(state.ends.values()) and any(faults):
             raise DataError("Everything in the data was bad and skipped. The log names each fault.")
+        self.warn_at_end(state, iteration.reports)
 
     def _topology(self, state: State) -> Topology:
         return Topology(state.lanes, state.run, self.settings.rank.world_size, self.settings.batch_size, state.position)
 
     def _ending(self, has_peers: bool) -> Ending:
-        if self.recipe.root.endless:
+        if self.recipe.described.endless:
             return Ending.NEVER
         return Ending.VOTING if has_peers else Ending.LOOKING
 
@@ -58,7 +60,7 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
     def _warnings(self, state: State, counts: dict[int, int]) -> Iterator[str]:
         """``counts`` has the lanes that this rank reads."""
         _, world_size, group = self.settings.rank
-        if world_size > 1 and not self.recipe.root.endless and group is None:
+        if world_size > 1 and not self.recipe.described.endless and group is None:
             yield (
                 f"Without a process group, each of the {world_size} ranks reads all of a finite stream, to end it in "
                 "step. Call torch.distributed.init_process_group first, or use repeat(None)."
@@ -80,7 +82,7 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
             if state.position and source.reader.access() == "replaying":
                 yield (
                     f"{f'Source {name!r}' if name else 'The stream'} is read through datasets, so a resume replays "
-                    "its current shards. Parquet and JSON Lines seek, unless skip or take follows a filter or shuffle."
+                    "its current shards. Parquet and JSON Lines seek; explain() shows how each source is read."
                 )
 
 

@@ -23,12 +23,16 @@ _DICT_BYTES = 200
 
 
 class Skip(NamedTuple):
-    """Something bad that was passed over. It travels with the next row, and so counts exactly once."""
+    """Something bad that was passed over, or tokens that ``pack`` dropped.
+
+    It travels with the next row, and so counts exactly once.
+    """
 
     source: str
     rows: int
     files: int
     message: str
+    tokens: int = 0  # if it has some, it is no fault
 
 
 @dataclass(slots=True)
@@ -105,6 +109,21 @@ def join(blocks: Sequence[Block]) -> Block:
     parts = [block.data for block in filled]
     data = list(chain.from_iterable(parts)) if first.table is None else pa.concat_tables(parts)
     return Block(data, tags, skips, first.features, first.decode)
+
+
+def content_bytes(block: Block) -> int:
+    """About the size of the rows as text. Unlike ``nbytes``, it is the same with every release of every library."""
+    return _content_bytes(plain_rows(block.data))
+
+
+def _content_bytes(value: Any) -> int:
+    if isinstance(value, str):
+        return 1 + len(value.encode(errors="replace"))
+    if isinstance(value, bytes):
+        return 1 + len(value)
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_content_bytes, value.values() if isinstance(value, dict) else value))
+    return 1 + len(str(value)) if isinstance(value, int | float) else 8
 
 
 def plain_rows(data: Data) -> list[Row]:

@@ -77,6 +77,10 @@ class Lane:
         """The part of the data that a lane reads. It moves with each pass, so that no rows are favoured."""
         return (index + self.passes) % self.count
 
+    def neighbours(self) -> list[int]:
+        """The lanes that this process reads, as this node sees them."""
+        return list(dict.fromkeys(index % self.count for index in self.context.lanes))
+
     def error(self, reason: str, tag: Tag) -> DataError:
         """An error that names a row's file and number."""
         return self.context.origins.error(reason, first_code(tag))

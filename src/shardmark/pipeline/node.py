@@ -41,6 +41,16 @@ class Node(ABC, Generic[C]):
         """By the name of their branch; a stage's one input is named ""."""
         return {}
 
+    def with_inputs(self, inputs: dict[str, "AnyNode"]) -> "AnyNode":
+        """A copy that reads from other nodes."""
+        return self
+
+    def progress(self, saved: object) -> float:
+        """About how far through its input a cursor is, from 0 to 1. It is of use only under a shuffle in order 2."""
+        cursor: C | None = parse_cursor(self.cursor_type, saved)
+        inner = [] if cursor is None else self.input_cursors(cursor)
+        return max((node.progress(each) for node, each in inner), default=0.0)
+
     def input_cursors(self, cursor: C) -> list[tuple["AnyNode", object]]:
         """The inputs' cursors within this node's."""
         return []
@@ -102,7 +112,11 @@ class SingleInput(Node[C]):
     def with_parent(self, parent: AnyNode) -> Self:
         node = copy.copy(self)
         node.parent = parent
+        node.endless = self.endless or parent.endless
         return node
+
+    def with_inputs(self, inputs: dict[str, AnyNode]) -> AnyNode:
+        return self.with_parent(inputs[""])
 
 
 class StageCursor(Cursor, frozen=True):

@@ -46,6 +46,10 @@ class RowStream:
         block = self.load()
         return len(block) - self._used if block else 0
 
+    def held_between(self) -> tuple[object, object, int]:
+        """The cursors around the loaded block, and how many of its rows are used."""
+        return self._before, self._after, self._used
+
     def take(self, count: int) -> Block:
         """The next rows: fewer than ``count`` only at the end."""
         parts = []
@@ -59,9 +63,9 @@ class RowStream:
                 self._blocks.prefetch()
             if self._used == len(block):
                 self._release()
-            if part.skips:  # a search for rows must end, even in an endless stream of bad ones
-                faults += len(part.skips)
-                self._policy.check_count(faults, part.skips[-1])
+            for skip in part.skips:  # a search for rows must end, even in an endless stream of bad ones
+                faults += not skip.tokens
+                self._policy.check_count(faults, skip)
         return join(parts)
 
     def next(self, count: int) -> Block | None:

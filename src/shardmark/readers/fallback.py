@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -50,16 +51,16 @@ class FallbackReader(Reader[int]):
         super().__init__(Listing(shards.locations, policy.retry_seconds), policy)
         self.shards = shards
         self.pure = shards.pure
-        self._shards_are_files = len(shards.locations) == shards.count
+        self.shards_are_files = len(shards.locations) == shards.count
 
     def access(self) -> Access:
         return "replaying"
 
     def sizes(self) -> list[int]:
-        return super().sizes() if self._shards_are_files else [1] * self.shards.count
+        return super().sizes() if self.shards_are_files else [1] * self.shards.count
 
     def name(self, file: int) -> str:
-        return super().name(file) if self._shards_are_files else f"shard {file}"
+        return super().name(file) if self.shards_are_files else f"shard {file}"
 
     def settings(self) -> list[str]:
         return [f"{self.shards.count} shards of {self.shards.label}"]
@@ -68,12 +69,13 @@ class FallbackReader(Reader[int]):
         return self.shards.options
 
     def read(self, reading: Reading, cursor: int | None) -> Blocks[int]:
-        return self._blocks(reading, Stride(reading, cursor))
+        return self._blocks(reading, Stride(reading, cursor, partial(self._chunks, reading)))
 
     def _blocks(self, reading: Reading, stride: Stride) -> Blocks[int]:
         try:
-            for chunk, indices in stride.pick(partial(self._chunks, reading)):
-                block, code = chunk.payload.pick(indices), reading.first_code() + chunk.first
+            for chunk, indices in stride.pick():
+                block, code = chunk.payload, reading.first_code() + chunk.first
+                block = replace(block) if len(indices) == len(block) else block.pick(indices)
                 block.tags = [code + i for i in indices.tolist()]
                 yield block, chunk.stop
         except DataError as error:
@@ -98,7 +100,7 @@ class FallbackReader(Reader[int]):
                     raise
                 raise DataError(f"reading from here on failed: {summary(error)}", name, rows) from error
 
-        files = self.files[shard : shard + 1] if self._shards_are_files else self.files
+        files = self.files[shard : shard + 1] if self.shards_are_files else self.files
         with relay(files, reading.retrier) as redirect:
             while (block := reading.retrier.call(name, pull)) is not None:
                 if not pulled and block.table is not None and self.shards.format == "Csv":

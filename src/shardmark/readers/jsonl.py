@@ -6,26 +6,41 @@ Each line is parsed and cast by itself, so no value depends on where reading beg
 import codecs
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import msgspec
+import numpy as np
 from datasets import Features
+from numpy.typing import NDArray
 
 from shardmark.checkpoint.cursor import Count, Cursor, require
 from shardmark.errors import DataError, FetchError, summary
 from shardmark.order.deal import Span
-from shardmark.pipeline.block import Block, Row
+from shardmark.pipeline.block import Block, Row, no_rows
 from shardmark.pipeline.features import Caster
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import Blocks
 from shardmark.pipeline.origins import Address
 from shardmark.readers import lines
-from shardmark.readers.reader import Access, Bounds, Reader, Reading, RowNumber, StreamFiles, UnreadableFile
-from shardmark.readers.sequential import Stride
-from shardmark.storage.compression import CODECS, read_head
-from shardmark.storage.fetch import REQUEST_BYTES, stream_range
+from shardmark.readers.reader import (
+    FULL,
+    PIECE_BYTES,
+    Access,
+    Bounds,
+    FilePiece,
+    Profile,
+    Reader,
+    Reading,
+    RowNumber,
+    StreamFiles,
+    UnreadableFile,
+)
+from shardmark.readers.sequential import Chunk, Stride
+from shardmark.storage.compression import CODECS, SAMPLE_BYTES, estimate_size, read_head
+from shardmark.storage.fetch import REQUEST_BYTES, open_sequential, stream_range
 from shardmark.storage.retry import Retrier
 
 QUICK_LOCAL_BYTES = 64 << 20
@@ -122,7 +137,11 @@ class JsonLinesReader(Reader[LineCursor | int]):
     def read(self, reading: Reading, cursor: LineCursor | int | None) -> Blocks[LineCursor | int]:
         if isinstance(cursor, LineCursor):
             return self._read_plain(reading, cursor)
-        return self._read_any(reading, cursor, Stride(reading, cursor))
+        return self._read_any(reading, cursor, Stride(reading, cursor, partial(self._chunks, reading)))
+
+    def _chunks(self, reading: Reading) -> Iterator[Chunk[lines.Lines]]:
+        file = self.files[reading.span.file]
+        return lines.read_compressed(file, open_sequential(file, reading.retrier), exact=False)
 
     def _read_any(self, reading: Reading, row: int | None, stride: Stride) -> Blocks[LineCursor | int]:
         if not self._has_lines(reading.span.file, reading.retrier):
@@ -134,24 +153,21 @@ class JsonLinesReader(Reader[LineCursor | int]):
             yield from self._read_plain(reading, None)
 
     def _read_plain(self, reading: Reading, cursor: LineCursor | None) -> Blocks[LineCursor]:
-        file, bounds = self.files[reading.span.file], reading.bounds
-        size = (file.size if bounds.stop is None else bounds.stop) - bounds.start
-        own = reading.span.cut(size)
-        anchor, stop = bounds.start + own.start, bounds.start + own.stop
+        file = self.files[reading.span.file]
+        anchor, stop = self._byte_range(reading)
         offset, row = (cursor.offset, cursor.row) if cursor else (anchor, 0)
         require(not file.codec and anchor + row <= offset <= max(anchor, file.size), "a cursor lies outside its file")
         code = reading.first_code(anchor)
         try:
             for piece in lines.read_plain(file, offset, stop, reading.retrier):
-                count = len(piece.lines)
-                codes = list(range(code + row, code + row + count))
-                row += count
-                yield self._parse(reading, piece.lines.pick(range(count)), codes, piece), LineCursor(piece.stop, row)
+                block = self._load(reading, piece.lines, code + row, piece.start, None)
+                row += len(piece.lines)
+                yield block, LineCursor(piece.stop, row)
         except lines.LineTooLong as error:
             raise UnreadableFile(reading.lane.error(str(error), code + row), counts=True) from None
 
     def _read_compressed(self, reading: Reading, stride: Stride) -> Blocks[int]:
-        picks = stride.pick(partial(lines.read_compressed, self.files[reading.span.file], reading.retrier))
+        picks = stride.pick()
         while True:
             try:
                 chunk, indices = next(picks)
@@ -161,12 +177,79 @@ class JsonLinesReader(Reader[LineCursor | int]):
                 raise
             except DataError as error:
                 raise UnreadableFile(error, stride.counts_faults) from None
-            code, picked = reading.first_code() + chunk.first, indices.tolist()
-            yield self._parse(reading, chunk.payload.pick(picked), [code + i for i in picked]), chunk.stop
+            yield self._load(reading, chunk.payload, reading.first_code() + chunk.first, None, indices), chunk.stop
+
+    def profile(self, file: int) -> Profile | None:
+        return None if self.access() == "seeking" else super().profile(file)
+
+    def pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
+        number = reading.span.file
+        if self._seeks(number, reading.retrier):
+            yield from self._plain_pieces(reading, start)
+        elif reading.span.cut(1):  # it is cut only if it is among plain files, and then one span reads it whole
+            whole = replace(reading, span=Span(number))
+            is_ours = self._has_lines(number, reading.retrier)
+            yield from self._compressed_pieces(whole) if is_ours else self._fallback.pieces(whole, start)
+
+    def _plain_pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
+        """A piece holds the lines that begin in one of so many equal byte ranges."""
+        first, stop = self._byte_range(reading)
+        count = -(-(stop - first) // PIECE_BYTES)
+        for index in range(start * count // FULL, count):
+            anchor, end = (first + (stop - first) * edge // count for edge in (index, index + 1))
+            code = reading.first_code(anchor)
+            found, skips = lines.LineRange(lines.Lines(b""), end, end), []
+            try:
+                for each in lines.read_plain(self.files[reading.span.file], anchor, end, reading.retrier):
+                    found = each
+            except lines.LineTooLong as error:
+                too_long = reading.lane.error(str(error), code + len(found.lines))
+                skips.append(self.policy.reject(too_long, reading.lane.branch))
+            load = partial(self._load, reading, found.lines, code, found.start)
+            begins, ends = index * FULL // count, (index + 1) * FULL // count
+            yield FilePiece(begins, ends, len(found.lines), found.stop - found.start, load, tuple(skips))
+
+    def _compressed_pieces(self, reading: Reading) -> Iterator[FilePiece]:
+        file, bounds = self.files[reading.span.file], reading.bounds
+        raw = open_sequential(file, reading.retrier)
+        size = max(1, estimate_size(file, raw.read(SAMPLE_BYTES)))
+        raw.seek(0)  # within the first request, which is still held
+        done = begin = 0
+        try:
+            for chunk in lines.read_compressed(file, raw, exact=True):
+                done += chunk.nbytes
+                end = max(begin + 1, done * FULL // size)
+                load = partial(self._load, reading, chunk.payload, reading.first_code() + chunk.first, None)
+                yield FilePiece(begin, end, chunk.stop - chunk.first, chunk.nbytes, load).within(bounds, chunk.first)
+                begin = end
+                if bounds.stop is not None and chunk.stop >= bounds.stop:
+                    return
+        except FetchError:
+            raise
+        except DataError as error:
+            yield FilePiece.of(no_rows(self.policy.reject(error, reading.lane.branch, 0, 1)), begin, begin + 1)
+
+    def _load(
+        self,
+        reading: Reading,
+        found: lines.Lines,
+        first_code: int,
+        first_byte: int | None,
+        indices: NDArray[np.intp] | None,
+    ) -> Block:
+        picked = range(len(found)) if indices is None else indices.tolist()
+        return self._parse(reading, found, picked, first_code, first_byte)
+
+    def _byte_range(self, reading: Reading) -> tuple[int, int]:
+        bounds, size = reading.bounds, self.files[reading.span.file].size
+        own = reading.span.cut((size if bounds.stop is None else bounds.stop) - bounds.start)
+        return bounds.start + own.start, bounds.start + own.stop
 
     def _parse(
-        self, reading: Reading, texts: list[bytes], codes: Sequence[int], piece: lines.LineRange | None = None
+        self, reading: Reading, found: lines.Lines, picked: Sequence[int], first_code: int, first_byte: int | None
     ) -> Block:
+        """Some of these lines as rows. ``first_byte`` is where the lines begin, if the file is plain."""
+        texts, codes = found.pick(picked), [first_code + index for index in picked]
         caster = Caster(self._features, reading.lane.wants) if self._features else None
         cast = caster.rows if caster else list
         block = Block([], [], features=caster.features if caster else None)
@@ -175,22 +258,22 @@ class JsonLinesReader(Reader[LineCursor | int]):
             block.data, block.tags = cast(parsed), list(codes)
         except Exception:  # some line is blank, odd or bad, so go through them one by one
             parsed = []
-            for index, (text, code) in enumerate(zip(texts, codes)):
+            for index, text, code in zip(picked, texts, codes):
                 try:
                     if line := text.removeprefix(codecs.BOM_UTF8).strip():
                         parsed.append(_parse_leniently(line))
                         block.data += cast(parsed[-1:])
                         block.tags.append(code)
                 except Exception as error:
-                    offset = piece and piece.start + piece.lines.starts[index]
+                    offset = None if first_byte is None else first_byte + found.starts[index]
                     bad_line = _bad_line(reading.lane, error, code, offset)
                     block.skips += (self.policy.reject(bad_line, reading.lane.branch),)
         if self._features:
             reading.warn_of_extra_fields(set().union(*parsed) - self._features.keys())
         return block
 
-    def _seeks(self, file: int) -> bool:
-        return not self.files[file].codec and self._has_lines(file, self.retrier())
+    def _seeks(self, file: int, retrier: Retrier | None = None) -> bool:
+        return not self.files[file].codec and self._has_lines(file, retrier or self.retrier())
 
     def _has_lines(self, number: int, retrier: Retrier) -> bool:
         if number not in self._line_based:

@@ -1,7 +1,7 @@
 """Whole lines from a file: by byte range if it is plain, front to back if it is compressed."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from shardmark.errors import DataError, summary
 from shardmark.readers.reader import PIECE_BYTES
 from shardmark.readers.sequential import Chunk
 from shardmark.storage.compression import CODECS, CORRUPT_STREAM
-from shardmark.storage.fetch import open_sequential, read_range
+from shardmark.storage.fetch import read_range
 from shardmark.storage.files import File
 from shardmark.storage.retry import Retrier
 
@@ -89,11 +89,14 @@ def read_plain(file: File, start: int, stop: int, retrier: Retrier) -> Iterator[
         start = base + last
 
 
-def read_compressed(file: File, retrier: Retrier) -> Iterator[Chunk[Lines]]:
-    """All lines. Those in front of a fault come first, and then the error."""
+def read_compressed(file: File, raw: BinaryIO, exact: bool) -> Iterator[Chunk[Lines]]:
+    """All lines. Those in front of a fault come first, and then the error.
+
+    An ``exact`` chunk ends with the line that fills a piece, so it is the same whichever library decompresses.
+    """
     rows = 0
     try:
-        for data, count in _whole_lines(file, retrier):
+        for data, count in _whole_lines(file, raw, exact):
             yield Chunk(rows, count, len(data), Lines(data))
             rows += count
     except LineTooLong as error:
@@ -102,23 +105,26 @@ def read_compressed(file: File, retrier: Retrier) -> Iterator[Chunk[Lines]]:
         raise DataError(f"the {file.codec} stream is truncated or corrupt: {summary(error)}", file.name, rows) from None
 
 
-def _whole_lines(file: File, retrier: Retrier) -> Iterator[tuple[bytes, int]]:
+def _whole_lines(file: File, raw: BinaryIO, exact: bool) -> Iterator[tuple[bytes, int]]:
     """About a piece of decompressed bytes at a time, cut at a line's end, and the number of lines in it."""
     parts: list[bytes] = []
     size = line_ends = 0
     try:
-        with open_sequential(file, retrier) as raw, CODECS[file.codec](raw) as stream:
+        with raw, CODECS[file.codec](raw) as stream:
             while part := stream.read1(_STEP_BYTES):
+                missing = max(0, PIECE_BYTES - size)
                 size += len(part)
                 if size > MAX_ROW_BYTES + PIECE_BYTES:
                     raise LineTooLong
-                line_ends += count_line_ends(part)  # while it is in the processor's cache
-                cut = part.rfind(b"\n") + 1 if size >= PIECE_BYTES else 0
+                cut = 0
+                if size >= PIECE_BYTES:
+                    cut = 1 + (part.find(b"\n", max(0, missing - 1)) if exact else part.rfind(b"\n"))
                 if cut:
-                    yield b"".join([*parts, part[:cut]]), line_ends
+                    yield b"".join([*parts, part[:cut]]), line_ends + count_line_ends(part[:cut])
                     part = part[cut:]
                     parts, size, line_ends = [], len(part), 0
                 parts.append(part)
+                line_ends += count_line_ends(part)  # while it is in the processor's cache
     except (LineTooLong, *CORRUPT_STREAM):
         data = b"".join(parts)
         if line_ends:

@@ -2,7 +2,8 @@
 
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -14,10 +15,22 @@ import pyarrow.parquet as pq
 from shardmark.checkpoint.cursor import require
 from shardmark.errors import DataError, summary
 from shardmark.order.seeds import derive_seed, digest, permutation
+from shardmark.pipeline.block import no_rows
 from shardmark.pipeline.node import Blocks
 from shardmark.readers.parquet_footers import CORRUPT, Footers
 from shardmark.readers.parquet_groups import WHOLE_GROUP_BYTES, GroupDecoder, GroupRows, Selection
-from shardmark.readers.reader import Access, Bounds, Reader, Reading, StreamFiles, UnreadableFile
+from shardmark.readers.reader import (
+    FULL,
+    WHOLE_FILE,
+    Access,
+    Bounds,
+    FilePiece,
+    Profile,
+    Reader,
+    Reading,
+    StreamFiles,
+    UnreadableFile,
+)
 from shardmark.storage.fetch import RangedFile
 from shardmark.storage.files import Listing, Location
 from shardmark.storage.retry import Retrier
@@ -81,7 +94,7 @@ class ParquetReader(Reader[int]):
         return seen, None
 
     def read(self, reading: Reading, cursor: int | None) -> Blocks[int]:
-        file, row = self.files[reading.span.file], cursor or 0
+        row = cursor or 0
         try:
             own = self._own_rows(reading)
         except _BadFooter as error:
@@ -89,9 +102,43 @@ class ParquetReader(Reader[int]):
         require(row <= max((group.stop for group in own), default=0), "a cursor lies beyond its part of a file")
         left = [group._replace(start=max(group.start, row)) for group in own if group.stop > row]
         if left:
-            footer = self._footers.get(file, reading.retrier)
-            with RangedFile(file, reading.retrier) if file.protocol else pa.OSFile(file.url) as raw:
-                yield from GroupDecoder(file, raw, footer, self._selection, reading, self.policy).blocks(left)
+            with self._decoder(reading) as decoder:
+                yield from decoder.blocks(left)
+
+    def profile(self, file: int) -> Profile | None:
+        try:
+            groups = self._groups(file, WHOLE_FILE, self.retrier())
+        except CORRUPT:
+            groups = []
+        count = max(1, len(groups))
+        return Profile(self.files[file].size / count, sum(group.size for group in groups) / count)
+
+    def pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
+        try:
+            own = self._own_rows(reading)
+        except _BadFooter as error:
+            skip = self.policy.reject(error, reading.lane.branch, rows=0, files=1)
+            yield FilePiece.of(no_rows() if reading.span.low else no_rows(skip), 0, 1)
+            return
+        with self._decoder(reading) as decoder:
+            total = sum(group.size for group in own)
+            done = 0
+            for batch in decoder.batches(own):
+                piece_start = done * FULL // total
+                done += sum(group.size for group in batch)
+                if done * FULL // total <= start:
+                    continue
+                for block, row in decoder.decode(batch):
+                    piece_stop = (done - (batch[-1].stop - row)) * FULL // total
+                    yield FilePiece.of(block, piece_start, piece_stop)
+                    piece_start = piece_stop
+
+    @contextmanager
+    def _decoder(self, reading: Reading) -> Iterator[GroupDecoder]:
+        file = self.files[reading.span.file]
+        footer = self._footers.get(file, reading.retrier)
+        with RangedFile(file, reading.retrier) if file.protocol else pa.OSFile(file.url) as raw:
+            yield GroupDecoder(file, raw, footer, self._selection, reading, self.policy)
 
     def _own_rows(self, reading: Reading) -> list[GroupRows]:
         span = reading.span

@@ -51,6 +51,7 @@ class GroupDecoder:
     def __init__(
         self, file: File, raw: Any, footer: Footer, selection: Selection, reading: Reading, policy: FaultPolicy
     ) -> None:
+        self._sizes_by_all_columns = reading.deal is None  # order 2, in which a block's edges are part of the order
         self._file = file
         self._raw = raw
         self._footer = footer
@@ -70,23 +71,31 @@ class GroupDecoder:
         self._leaves = [leaf for leaf in leaves if f"{schema.column(leaf).path}.".startswith(prefixes)]
 
     def blocks(self, groups: list[GroupRows]) -> Blocks[int]:
-        """Small groups are fetched together and come as one block. A large one comes in many."""
+        for batch in self.batches(groups):
+            yield from self.decode(batch)
+
+    def batches(self, groups: list[GroupRows]) -> Iterator[list[GroupRows]]:
+        """Small groups are fetched together. A large one stays alone."""
         pending: list[GroupRows] = []
         nbytes = 0
         for group, following in zip(groups, [*groups[1:], None]):
             pending.append(group)
-            nbytes += self._decoded_bytes(group)
-            can_grow = following is not None and self._decoded_bytes(following) <= WHOLE_GROUP_BYTES
-            if nbytes < PIECE_BYTES and can_grow:
-                continue
-            if nbytes > WHOLE_GROUP_BYTES + PIECE_BYTES:
-                yield from self._decode(group, streams=True)
-            else:
-                yield self._decode_together(pending), group.stop
-            pending, nbytes = [], 0
+            nbytes += self.decoded_bytes(group)
+            if nbytes >= PIECE_BYTES or following is None or self.decoded_bytes(following) > WHOLE_GROUP_BYTES:
+                yield pending
+                pending, nbytes = [], 0
 
-    def _decoded_bytes(self, group: GroupRows) -> int:
+    def decode(self, batch: list[GroupRows]) -> Blocks[int]:
+        """One block, or many for a large group. Each comes with the row after it."""
+        if self.decoded_bytes(batch[-1]) > WHOLE_GROUP_BYTES + PIECE_BYTES:
+            yield from self._decode(batch[-1], streams=True)
+        else:
+            yield self._decode_together(batch), batch[-1].stop
+
+    def decoded_bytes(self, group: GroupRows) -> int:
         chunks = self._footer.metadata.row_group(group.number)
+        if self._sizes_by_all_columns:
+            return max(1, int(chunks.total_byte_size))
         return sum(chunks.column(leaf).total_uncompressed_size for leaf in self._leaves)
 
     def _decode_together(self, groups: list[GroupRows]) -> Block:
@@ -129,7 +138,7 @@ class GroupDecoder:
     def _batches(self, group: GroupRows, streams: bool) -> Iterator[pa.RecordBatch]:
         rows = self._footer.starts[group.number + 1] - self._footer.starts[group.number]
         if streams:
-            rows = max(1, rows * PIECE_BYTES // self._decoded_bytes(group))
+            rows = max(1, rows * PIECE_BYTES // self.decoded_bytes(group))
         buffer_size = _STREAM_BUFFER_BYTES if streams else 0
         file = pq.ParquetFile(self._raw, metadata=self._footer.metadata, buffer_size=buffer_size, pre_buffer=False)
         yield from file.iter_batches(min(rows, _MAX_BATCH_ROWS), [group.number], self._columns, use_threads=False)

@@ -4,18 +4,22 @@ One reader serves all lanes and their threads. It may cache what it learns, if t
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from shardmark.errors import DataError
 from shardmark.order.deal import Deal, Span
 from shardmark.pipeline import origins
-from shardmark.pipeline.block import no_rows
+from shardmark.pipeline.block import Block, Skip, content_bytes, join, no_rows
 from shardmark.pipeline.lane import FaultPolicy, Lane
 from shardmark.pipeline.node import Blocks
+from shardmark.pipeline.stream import RowStream
+from shardmark.storage.compression import plain_size
 from shardmark.storage.files import File, Listing
 from shardmark.storage.retry import Retrier
 
@@ -23,6 +27,8 @@ C = TypeVar("C")
 
 PIECE_BYTES = 2 << 20
 """About how much a reader reads at a time."""
+_FIRST_ROWS = 32
+_MEASURED_ROWS = 1024
 
 Access = Literal["seeking", "decompressing", "replaying"]
 """How a resume gets to its place in a file."""
@@ -69,6 +75,45 @@ class Reading:
                 f"Some rows have fields that the stream's features lack, such as {extra[0][:80]!r}, "
                 "and these are left out. Name them in load_dataset(features=...) to keep them."
             )
+
+
+FULL = 1 << 40
+"""All of a span, in the units of a piece's ``start`` and ``stop``."""
+
+
+class FilePiece(NamedTuple):
+    """Rows that are read together, and the part of their span that they take up. An estimate may pass ``FULL``.
+
+    A piece's rows and edges must depend on the file alone: not on where reading began, nor on the columns wanted.
+    """
+
+    start: int
+    stop: int
+    rows: int
+    nbytes: int
+    load: Callable[[NDArray[np.intp] | None], Block]  # these rows in this order, or all; it may leave bad ones out
+    skips: tuple[Skip, ...] = ()  # of the piece as a whole
+
+    @classmethod
+    def of(cls, block: Block, start: int, stop: int) -> "FilePiece":
+        rows = replace(block, skips=())
+        return cls(start, stop, len(rows), rows.nbytes, lambda at: rows if at is None else rows.pick(at), block.skips)
+
+    def within(self, bounds: Bounds, first_row: int) -> "FilePiece":
+        """Only those of its rows that are within bounds, given the number of its first."""
+        rows = range(first_row, first_row + self.rows)
+        kept = range(max(rows.start, bounds.start), rows.stop if bounds.stop is None else min(rows.stop, bounds.stop))
+        if kept == rows:
+            return self
+        indices = np.arange(kept.start - first_row, kept.stop - first_row)
+        return self._replace(rows=len(kept), load=lambda at: self.load(indices if at is None else indices[at]))
+
+
+class Profile(NamedTuple):
+    """What a look at a file tells of its units."""
+
+    unit_bytes: float
+    unit_rows: float | None  # if that is known
 
 
 class UnreadableFile(Exception):
@@ -118,6 +163,33 @@ class Reader(ABC, Generic[C]):
 
     @abstractmethod
     def access(self) -> Access: ...
+
+    def pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
+        """A span in pieces, from any one that does not begin after ``start``. A format that can seek overrides this.
+
+        By default a span is a whole file, which is replayed, and progress is estimated from the first rows.
+        """
+        whole_file = replace(reading, bounds=Bounds(0, reading.bounds.stop))
+        rows = RowStream(self.read_or_skip(whole_file, None), self.policy)
+        block = rows.take(_FIRST_ROWS)
+        while len(block) < _MEASURED_ROWS and content_bytes(block) < PIECE_BYTES and rows.load():
+            block = join([block, rows.take(len(block) or 1)])
+        row_bytes = max(1.0, content_bytes(block) / max(1, len(block)))
+        piece_rows = max(len(block), int(PIECE_BYTES / row_bytes))
+        block = join([block, rows.take(piece_rows - len(block))])
+        all_rows = len(block)
+        if rows.load():
+            all_rows = max(all_rows, int(plain_size(self.files[reading.span.file], reading.retrier) / row_bytes))
+        first_row = begin = 0
+        while block.tags or block.skips:
+            end = max(begin + 1, (first_row + len(block)) * FULL // max(1, all_rows))
+            yield FilePiece.of(block, begin, end).within(reading.bounds, first_row)
+            first_row, begin = first_row + len(block), end
+            block = rows.take(piece_rows)
+
+    def profile(self, file: int) -> Profile | None:
+        """None if it can be cut anywhere."""
+        return Profile(self.sizes()[file], None)
 
     def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
         """About how many parts the files have that are best read whole. By default, each file is one."""

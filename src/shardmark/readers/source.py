@@ -1,6 +1,10 @@
-"""The node at the bottom of a recipe. A lane reads its places in turn, and each place its spans one after another."""
+"""The node at the bottom of a recipe: some files, their reader, and what ``skip`` and ``take`` leave of them.
 
-from collections.abc import Iterator
+Opened itself, it takes equal numbers of rows from a few long places in turn. That is how order 1 reads, and how order 2
+reads generators, which have no sizes. For files, order 2 puts a ``PlaceReader`` on top.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -10,11 +14,12 @@ from shardmark.checkpoint.cursor import START, Bookmark, Count, Cursor, parse_cu
 from shardmark.checkpoint.state import Fingerprint
 from shardmark.order.deal import Deal, Span, default_spread
 from shardmark.order.seeds import derive_seed
-from shardmark.pipeline.block import join
+from shardmark.pipeline.block import Block, join
 from shardmark.pipeline.context import ReadAhead
 from shardmark.pipeline.lane import Lane, all_columns
 from shardmark.pipeline.node import AnyNode, Blocks, Node
 from shardmark.pipeline.stream import RowStream
+from shardmark.readers.holdout import Holdout, Selection
 from shardmark.readers.reader import LOST, WHOLE_FILE, AnyReader, Bounds
 from shardmark.storage.files import describe_files
 
@@ -60,14 +65,17 @@ class Source(Node[SourceCursor]):
 
     cursor_type = SourceCursor
 
-    def __init__(self, reader: AnyReader, rows: RowRange = ALL_ROWS) -> None:
+    def __init__(self, reader: AnyReader, rows: RowRange = ALL_ROWS, holdouts: Sequence[Holdout] = ()) -> None:
         self.reader = reader
         self.policy = reader.policy
         self.rows = rows
+        self.holdouts = holdouts
         self.extent = Extent()
+        self.threads = _REMOTE_THREADS if reader.listing.is_remote else _LOCAL_THREADS
+        self._selections: list[Selection] = []
         self.weights: list[int] = []  # the bytes that there are to read in each file
         self.nbytes = 0  # their sum
-        self._units: int | None = None
+        self.units: int | None = None
 
     def limited(self, skip: int, take: int | None) -> "Source":
         start, stop = self.rows.start + skip, self.rows.stop
@@ -89,16 +97,34 @@ class Source(Node[SourceCursor]):
 
     def prepare(self, lane: Lane, saved_extent: list[int] | None) -> None:
         """Find out once, before any worker starts, what every lane needs."""
-        if self._units is not None:
+        if self.units is not None:
             return
         self.reader.prepare(lane)
         if self.rows != ALL_ROWS:
             self.extent = Extent(*saved_extent) if saved_extent else self._find_extent(lane)
         sizes = self.reader.sizes()
-        bounds = [self.extent.bounds(file) for file in range(len(sizes))]
+        self._selections = [holdout.select(self.reader, lane) for holdout in self.holdouts]
+        bounds = [self.bounds(file) for file in range(len(sizes))]
         self.weights = [self._weigh(file, size, bounds[file]) for file, size in enumerate(sizes)]
         self.nbytes = sum(self.weights)
-        self._units = self.reader.count_units(self.weights, bounds)
+        self.units = self.reader.count_units(self.weights, bounds)
+
+    @property
+    def unit_bytes(self) -> float | None:
+        """The mean size of the parts that are best read whole, or None if those are the files."""
+        return self.nbytes / self.units if self.units and self.reader.access() == "seeking" else None
+
+    def bounds(self, file: int) -> Bounds:
+        bounds = self.extent.bounds(file)
+        for selection in self._selections:
+            bounds = selection.narrow(file, bounds)
+        return bounds
+
+    def select(self, file: int, block: Block) -> Block:
+        """What the holdouts leave of a block of a file."""
+        for selection in self._selections:
+            block = selection.apply(file, block)
+        return block
 
     def sample(self, lane: Lane) -> tuple[int, int]:
         """The bytes in memory of one piece and of one row, from the start of the largest file."""
@@ -109,12 +135,12 @@ class Source(Node[SourceCursor]):
         return 0, 0
 
     def deal(self, lane: Lane) -> Deal:
-        assert self._units is not None
+        assert self.units is not None
         seed, spread = None, 1
         if lane.shuffling:
             seed = derive_seed(lane.shuffling.seed, lane.key)
             spread = lane.shuffling.spread or default_spread(lane.count, self.reader.access() == "seeking")
-        make = partial(Deal, self.weights, self._units, lane.count, spread, seed)
+        make = partial(Deal, self.weights, self.units, lane.count, spread, seed)
         return lane.context.share((id(self), seed, spread), make)
 
     def cursors(self, saved: object) -> Iterator[tuple[AnyNode, object]]:
@@ -156,12 +182,12 @@ class Source(Node[SourceCursor]):
         blocks = chain(read(*current, within), later) if current else later
         if not self.reader.pure:
             return blocks
-        return ReadAhead(blocks, lane.context, _REMOTE_THREADS if self.reader.listing.is_remote else _LOCAL_THREADS)
+        return ReadAhead(blocks, lane.context, self.threads)
 
     def _read_span(self, lane: Lane, span: Span, deal: Deal | None, cursor: object) -> Blocks[object]:
         if span.low >= span.high or cursor == LOST:
             return iter(())
-        return self.reader.read_or_skip(self.reader.reading(lane, span, self.extent.bounds(span.file), deal), cursor)
+        return self.reader.read_or_skip(self.reader.reading(lane, span, self.bounds(span.file), deal), cursor)
 
     def _weigh(self, file: int, size: int, bounds: Bounds) -> int:
         if bounds == WHOLE_FILE:

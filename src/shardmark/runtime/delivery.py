@@ -69,14 +69,14 @@ class Delivery:
             return lambda lane, turn: None
         return self._look if ending is Ending.LOOKING else self._vote
 
-    def _end_within(self, lane: int, turn: int) -> int | None:
-        """The lane's number of samples, if its run in this turn is its last."""
+    def _end_within(self, lane: int, turn: int) -> tuple[int, int] | None:
+        """The lane's samples and its dropped tokens, if its run in this turn is its last."""
         run = self._runs.get(lane, turn * self._state.run)
-        return run.stop if run.size < self._state.run else None
+        return (run.stop, run.cursor.dropped_tokens) if run.size < self._state.run else None
 
     def _look(self, lane: int, turn: int) -> None:
-        if lane not in self._state.ends and (end := self._end_within(lane, turn)) is not None:
-            self._state.ends[lane] = end
+        if lane not in self._state.ends and (end := self._end_within(lane, turn)):
+            self._state.end_lane(lane, *end)
 
     def _vote(self, lane: int, turn: int) -> None:
         """Tell one turn ahead, so that nobody waits for a rank that is less than a turn behind."""
@@ -86,12 +86,13 @@ class Delivery:
         assert coordinator
         for untold in range(max(turn, self._told + 1), turn + 2):
             due = [own for own in self._live_owned if self._counts[own] < (untold + 1) * self._state.run]
-            ends = {own: end for own in due if (end := self._end_within(own, untold)) is not None}
+            ends = {own: end for own in due if (end := self._end_within(own, untold))}
             self._live_owned = [own for own in self._live_owned if own not in ends]
             coordinator.tell(ends)
         self._told = turn + 1
         self._heard = turn
-        self._state.ends.update(coordinator.hear("to say which of its lanes are dry"))
+        for dry_lane, end in coordinator.hear("to say which of its lanes are dry").items():
+            self._state.end_lane(dry_lane, *end)
 
     def _hand_over(self, batches: list[list[Piece]]) -> None:
         """Give this rank's runs to the ranks that need them and do not read their lanes."""

@@ -63,7 +63,8 @@ class LaneReader:
         self._credit_rows(block)
         for skip in block.skips:
             totals = self._totals.setdefault(skip.source, Totals())
-            totals.faults += 1
+            totals.faults += not skip.tokens
+            totals.dropped_tokens += skip.tokens
             totals.skipped_rows += skip.rows
             totals.skipped_files += skip.files
         return block

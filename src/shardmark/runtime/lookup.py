@@ -21,9 +21,11 @@ class _Anchor(NamedTuple):
 
 
 class SourceLookup:
-    """``sources`` are all those of a recipe, with the names of their branches, in the order of their numbers."""
+    def __init__(self) -> None:
+        self.use([])
 
-    def __init__(self, sources: list[tuple[str, Source]]) -> None:
+    def use(self, sources: list[tuple[str, Source]]) -> None:
+        """All sources of a recipe, with the names of their branches, in the order of their numbers."""
         self._sources = sources
         self._anchors: dict[int, _Anchor] = {}
 

@@ -3,16 +3,20 @@
 import heapq
 from collections.abc import Generator
 from contextlib import closing
+from dataclasses import replace
+from typing import Literal
 
 from shardmark.checkpoint.cursor import START, Bookmark, parse_cursor, require
 from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.pipeline.context import ProcessContext
-from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.lane import FaultPolicy, Lane
 from shardmark.pipeline.node import AnyNode
 from shardmark.readers.source import ALL_ROWS, Source
+from shardmark.runtime import order1, order2
 from shardmark.runtime.jobs import Job, Run
 from shardmark.runtime.lane_reader import Collate, LaneReader
 from shardmark.runtime.lookup import SourceLookup
+from shardmark.runtime.teams import Planner
 from shardmark.stages import reweighting
 from shardmark.stages.interleave import Interleave
 from shardmark.storage.files import describe_content
@@ -22,49 +26,69 @@ MAX_RUN = 1 << 24
 
 
 class Recipe:
-    """Calling it with a job yields that job's runs. ``seed`` is the loader's."""
+    """Calling it with a job yields that job's runs. ``seed`` is the loader's.
 
-    def __init__(self, root: AnyNode, seed: int, collate: Collate | None = None) -> None:
-        self.root = root
+    ``described`` is the tree as the user built it. ``root`` is the one that runs, once a state has been prepared.
+    """
+
+    def __init__(self, described: AnyNode, seed: int, collate: Collate | None, lanes_are_pinned: bool) -> None:
+        self.described = self.root = described
         self.seed = seed
-        self.sources = [(name, node) for name, node in root.nodes() if isinstance(node, Source)]
-        self.policies = {name: source.policy for name, source in self.sources}
-        self.origins = SourceLookup(self.sources)
+        self.sources: list[tuple[str, Source]] = []
+        self.policies: dict[str, FaultPolicy] = {}
+        self.origins = SourceLookup()
         self._collate = collate
+        self._lanes_are_pinned = lanes_are_pinned
+        self._arranged_for: object = None
 
-    def fresh(self, lanes: int, run: int) -> State:
-        state = State(lanes=lanes, run=run, fingerprint=self.root.fingerprint())
+    def fresh(self, lanes: int, run: int, order: Literal[1, 2]) -> State:
+        state = State(lanes=lanes, run=run, order=order, fingerprint=self.described.fingerprint())
         state.fingerprint[""] = [*state.fingerprint[""], f"seed={self.seed}"]
-        state.weight_changes = reweighting.first_weights(self.root)
-        state.contents = {
-            name: each for name, source in self.sources if (each := describe_content(source.reader.files))
-        }
-        state.reader_options = {name: source.reader.options() for name, source in self.sources}
+        state.weight_changes = reweighting.first_weights(self.described)
+        for name, source in _sources(self.described):
+            state.reader_options[name] = source.reader.options()
+            if content := describe_content(source.reader.files):
+                state.contents[name] = content
         return state
 
     def adopt(self, saved: State, fresh: State) -> None:
         """Check a state of this recipe in full, and bring it up to date with today's sources and weights."""
         require(saved.run <= max(MAX_RUN, fresh.run), f"it has runs of {saved.run:,} samples")
-        require(not (saved.ends and self.root.endless), "it has dry lanes, and the stream is endless")
-        for name, source in self.sources:
+        require(not (saved.ends and self.described.endless), "it has dry lanes, and the stream is endless")
+        root = self._simplified(saved)
+        for name, source in _sources(root):
             if name in saved.findings:
                 source.check_extent(saved.findings[name])
-        saved.cursors = {lane: cursor for lane, cursor in saved.cursors.items() if self._is_usable(cursor)}
+        root = _arranged(root, saved, planner=None)
+        saved.cursors = {lane: cursor for lane, cursor in saved.cursors.items() if _is_usable(root, cursor)}
         saved.fingerprint |= fresh.fingerprint
         saved.contents |= fresh.contents
         saved.reader_options |= fresh.reader_options
-        reweighting.adopt_weights(saved, self.root)
+        reweighting.adopt_weights(saved, root)
 
     def prepare(self, state: State) -> None:
-        """Find out once, before any worker starts, what every lane needs."""
-        with closing(ProcessContext([], self.origins)) as context:
+        """Find out once, before any worker starts, what every lane needs, and note it in the state."""
+        if self._arranged_for == (state.order, state.lanes, state.teams, state.findings):
+            return
+        root = self._simplified(state)
+        self.sources = _sources(root)
+        self.policies = {name: source.policy for name, source in self.sources}
+        self.origins.use(self.sources)
+        with closing(ProcessContext([0], self.origins)) as context:
+            lane = Lane(context, 0, 1, 1, self.seed, (0,))
             for number, (name, source) in enumerate(self.sources):
-                source.prepare(Lane(context, 0, 1, 1, self.seed, (0,), name, number), state.findings.get(name))
+                source.prepare(replace(lane, branch=name, source=number), state.findings.get(name))
                 if source.rows != ALL_ROWS:
                     state.findings[name] = list(source.extent)
+            self.root = _arranged(root, state, Planner(lane, root, self._lanes_are_pinned))
+        self._arranged_for = state.order, state.lanes, dict(state.teams), dict(state.findings)
+
+    def _simplified(self, state: State) -> AnyNode:
+        return order1.arrange(self.described) if state.order == 1 else order2.simplify(self.described)
 
     def __call__(self, job: Job) -> Generator[Run, None, None]:
         """The runs of the job's lanes, in the order in which they will be needed."""
+        self.prepare(job.state)  # a persistent worker may have begun with another
         collate = self._collate if job.collates else None
         with closing(ProcessContext(list(job.starts), self.origins)) as context:
             due = sorted((start, lane) for lane, start in job.starts.items())
@@ -90,10 +114,32 @@ class Recipe:
             readers[index] = LaneReader(self.root, lane, cursor, weights, branches)
         return readers
 
-    def _is_usable(self, cursor: LaneCursor) -> bool:
-        """Raise for a malformed cursor. Without one that is merely of no use, its lane is replayed."""
-        bookmark = parse_cursor(Bookmark, cursor.bookmark) or START
-        require(bookmark.rows <= cursor.count, "a lane's cursor contradicts its count")
-        require(bookmark.cursor is not None or bookmark.rows == cursor.count, "a lane's cursor is missing")
-        nested = self.root.cursors(bookmark.cursor)
-        return not any(isinstance(node, Interleave) and node.is_overwritten(inner) for node, inner in nested)
+
+def _sources(root: AnyNode) -> list[tuple[str, Source]]:
+    return [(name, node) for name, node in root.nodes() if isinstance(node, Source)]
+
+
+def _arranged(root: AnyNode, state: State, planner: Planner | None) -> AnyNode:
+    """The state's decisions hold. A planner adds those that it lacks."""
+    if state.order == 1:
+        return root
+
+    def count_teams(node: AnyNode, above: order2.Above) -> int:
+        if above.name not in state.teams and planner:
+            is_mixed = bool(above.shuffling) or above.needs_equal_lanes
+            if (teams := planner.count_teams(node, above.lanes, above.shuffling, is_mixed)) is not None:
+                state.teams[above.name] = teams
+        teams = state.teams.get(above.name, above.lanes)
+        require(above.lanes % teams == 0, "its teams do not divide its lanes")
+        return teams
+
+    return order2.arrange(root, order2.Above(state.lanes, state.lanes), count_teams)
+
+
+def _is_usable(root: AnyNode, cursor: LaneCursor) -> bool:
+    """Raise for a malformed cursor. Without one that is merely of no use, its lane is replayed."""
+    bookmark = parse_cursor(Bookmark, cursor.bookmark) or START
+    require(bookmark.rows <= cursor.count, "a lane's cursor contradicts its count")
+    require(bookmark.cursor is not None or bookmark.rows == cursor.count, "a lane's cursor is missing")
+    nested = root.cursors(bookmark.cursor)
+    return not any(isinstance(node, Interleave) and node.is_overwritten(inner) for node, inner in nested)

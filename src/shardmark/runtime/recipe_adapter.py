@@ -1,6 +1,9 @@
 """The adapters of our own recipes: what they share, and the one for a dataset that is iterated alone."""
 
 from collections.abc import Generator
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from shardmark.checkpoint.cursor import require
 from shardmark.checkpoint.state import State
@@ -9,41 +12,86 @@ from shardmark.errors import StateMismatchError
 from shardmark.order.sequence import samples_before, walk
 from shardmark.order.topology import LANES_PER_RANK
 from shardmark.pipeline.node import AnyNode
+from shardmark.readers.by_progress import ByProgress
 from shardmark.runtime.adapter import DatasetAdapter, Iteration, Settings, Step
 from shardmark.runtime.recipe import Recipe
+from shardmark.runtime.reports import Reports
 from shardmark.runtime.runs import RunBuffer
+from shardmark.stages.file_order import FileOrder
+from shardmark.stages.pack import ConcatPack
 from shardmark.stages.reweighting import current_weights
+
+_LONG_LANE_RUNS = 10  # shorter lanes differ by chance alone
+_NOTABLE_TAIL = 0.1
+
+
+class Definition(NamedTuple):
+    """What a dataset holds. ``lanes`` and ``order`` are None unless the user has pinned them."""
+
+    root: AnyNode
+    lanes: int | None
+    order: Literal[1, 2] | None
 
 
 class RecipeAdapter(DatasetAdapter):
-    """``lanes`` is None unless the user has pinned them."""
-
-    def __init__(self, dataset: object, root: AnyNode, lanes: int | None, settings: Settings) -> None:
+    def __init__(self, dataset: object, definition: Definition, settings: Settings) -> None:
         super().__init__(dataset, settings)
-        self.work = self.recipe = Recipe(root, settings.seed, settings.collator.collate_block)
+        root, self._lanes, self._order = definition
+        self.work = self.recipe = Recipe(root, settings.seed, settings.collator.collate_block, bool(self._lanes))
         self.origins = self.recipe.origins
-        self._lanes = lanes
 
     def fresh(self) -> State:
         lanes = self._lanes or LANES_PER_RANK * self.settings.rank.world_size
-        return self.recipe.fresh(lanes, self.settings.batch_size)
+        return self.recipe.fresh(lanes, self.settings.batch_size, self._order or 2)
 
     def adopt(self, saved: State, fresh: State) -> None:
         if self._lanes not in (None, saved.lanes):
             raise StateMismatchError(
                 f"The state has {saved.lanes} lanes, and this dataset has lanes={self._lanes}. Leave lanes= out."
             )
+        if self._order not in (None, saved.order):
+            raise StateMismatchError(
+                f"The state is in order {saved.order}, and this dataset has order={self._order}. Leave order= out."
+            )
         self.recipe.adopt(saved, fresh)
 
     def prepare(self, state: State) -> None:
         self.recipe.prepare(state)
 
+    def warn_at_start(self, reports: Reports) -> None:
+        for node in self.recipe.root.find(FileOrder):
+            reports.warn_once(
+                f"{node.cause} needs its input in one piece, so each worker of each rank runs the chain up to there, "
+                "your functions included. Put that step first in the chain, or the costly ones after it."
+            )
+
+    def warn_at_end(self, state: State, reports: Reports) -> None:
+        """Of what the plan could not prevent, or was not allowed to."""
+        seq_len = max((node.packing.seq_len for node in self.recipe.root.find(ConcatPack)), default=0)
+        dropped = state.count_dropped_tokens()
+        tokens = dropped + state.position * seq_len
+        if dropped > max(seq_len, tokens / 100):
+            reports.warn_once(
+                f"pack dropped {dropped:,} of about {tokens:,} tokens ({dropped / tokens:.1%}) in this epoch, at the "
+                f'ends of {state.lanes} lanes. Use pack(..., remainder="pad"), or fewer lanes=.',
+                topic="dropped tokens",
+            )
+        lengths = np.array(list(state.ends.values()))
+        if self.recipe.root.find(ByProgress) and (typical := np.median(lengths)) >= _LONG_LANE_RUNS * state.run:
+            tail = np.maximum(0, lengths - typical).sum() / lengths.sum()
+            if tail > _NOTABLE_TAIL:
+                reports.warn_once(
+                    f"The lanes had from {lengths.min():,} to {lengths.max():,} samples, so the last {tail:.0%} of the "
+                    "epoch came from under half of them. Use more files or row groups, or fewer lanes=.",
+                    topic="uneven lanes",
+                )
+
 
 class SampleAdapter(RecipeAdapter):
     """Each step is one sample, from the lanes of this rank and this worker of another loader. It talks to nobody."""
 
-    def __init__(self, root: AnyNode, lanes: int | None, settings: Settings, worker: RankAndSize) -> None:
-        super().__init__(None, root, lanes, settings)
+    def __init__(self, definition: Definition, settings: Settings, worker: RankAndSize) -> None:
+        super().__init__(None, definition, settings)
         rank, world_size, _ = settings.rank
         worker_id, num_workers = worker
         self._part = rank + world_size * worker_id
@@ -66,10 +114,13 @@ class SampleAdapter(RecipeAdapter):
         runs = RunBuffer(iteration.executor, state, counts, iteration.reports, self.recipe.policies, collates=False)
 
         def look_for_end(lane: int, sample: int) -> None:
-            if lane not in state.ends and not runs.get(lane, sample).size:
-                state.ends[lane] = sample
+            if lane not in state.ends and not (run := runs.get(lane, sample)).size:
+                state.end_lane(lane, sample, run.cursor.dropped_tokens)
 
+        self.warn_at_start(iteration.reports)
         for piece in walk(counts, 1, state.ends, look_for_end):
             run = runs.holding(piece)
             yield Step(run.payload[0], run.tags, 1, 1, 0, runs.release([piece]))
         iteration.last_cursors = runs.finish(counts)
+        if counts:
+            self.warn_at_end(state, iteration.reports)

@@ -103,7 +103,7 @@ class RunBuffer:
         self._reports.note(run.notices)
 
     def _close(self, run: Run) -> LaneCursor:
-        for skip in run.skips:
+        for skip in (each for each in run.skips if not each.tokens):
             log.warning("Skipped %s", skip.message)
             self._faults[skip.source] += 1
             self._policies[skip.source].check_count(self._faults[skip.source], skip)

@@ -1,5 +1,6 @@
 """What the nodes with several inputs share. Each makes *draws*, and a draw takes the next row of one input."""
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -40,6 +41,11 @@ class Combination(Node[DrawCursor]):
 
     def inputs(self) -> dict[str, AnyNode]:
         return self.sources
+
+    def with_inputs(self, inputs: dict[str, AnyNode]) -> AnyNode:
+        node = copy.copy(self)
+        node.sources = inputs
+        return node
 
     def fingerprint(self) -> Fingerprint:
         lines = {"": [self.label]}

@@ -39,6 +39,14 @@ class Interleave(Combination):
         require({*cursor.bookmarks, *cursor.spent} <= self.sources.keys(), "a cursor names an input that is not there")
         return [(self._input(name, cursor), bookmark.cursor) for name, bookmark in cursor.bookmarks.items()]
 
+    def count_limiting_rows(self, rows: Mapping[str, float]) -> float | None:
+        """Given the inputs' rows, those of the input that ends this node. None if it ends only when all have."""
+        if self.endless or not (self._stops_at_first or self._restarts):
+            return None
+        weights = self.schedule[0][1] if self.schedule else dict.fromkeys(self.sources, 1.0)
+        by_lifetime = sorted(self._drawn, key=lambda name: rows[name] / weights[name])
+        return rows[by_lifetime[0 if self._stops_at_first else -1]]
+
     def is_overwritten(self, cursor: DrawCursor) -> bool:
         """The first release could save a cursor from before an input ran out with that input's bookmark from after."""
         unspent = (bookmark for name, bookmark in cursor.bookmarks.items() if name not in cursor.spent)

@@ -8,10 +8,10 @@ import numpy as np
 
 from shardmark.checkpoint.cursor import START, Count, require
 from shardmark.order.seeds import derive_seed, permutation
-from shardmark.pipeline.block import Skip, no_rows
+from shardmark.pipeline.block import Skip
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Blocks, S, Stage, StageCursor
-from shardmark.pipeline.origins import NOWHERE
+from shardmark.pipeline.origins import NOWHERE, first_code
 from shardmark.pipeline.stream import RowStream
 from shardmark.stages.pack_documents import IGNORED, Documents, Segment
 from shardmark.stages.pack_sequences import SequenceFormat
@@ -31,6 +31,7 @@ class Packing:
     labels: bool
     columns: Sequence[str] | None
     window: int
+    remainder: str
 
 
 def pack(parent: AnyNode, packing: Packing) -> AnyNode:
@@ -53,17 +54,30 @@ class Pack(Stage[S]):
 
         self.packing = packing
         self.pad = eos if packing.pad_token_id is None else packing.pad_token_id
-        self.documents = Documents(columns, None if has_eos else eos, parent.policy)
-        self.format = SequenceFormat(packing.seq_len, packing.position_ids, packing.labels)
+        self.tokenizer_adds_eos = has_eos
+        self.documents = Documents(columns, eos, parent.policy)
+        self.format = SequenceFormat(
+            packing.seq_len, packing.position_ids, packing.labels or packing.remainder == "pad"
+        )
+        self.counts_dropped = True
 
         settings = [str(packing.seq_len), packing.mode, f"eos={eos}"]
         if packing.mode == "whole":
             settings += [f"pad={self.pad}", f"window={packing.window}"]
+        elif packing.remainder == "pad":
+            settings += [f"pad={self.pad}", "remainder=pad"]
         settings += [name for name in ("position_ids", "labels") if getattr(packing, name)]
         super().__init__(parent, f"pack({', '.join(settings)})")
 
     def input_lane(self, lane: Lane) -> Lane:
         return replace(lane, wants=self.documents.wants)
+
+    def padding(self, like: Segment) -> Segment:
+        """A sequence's length of padding, with the columns of a segment."""
+        fill = {"input_ids": self.pad, "labels": IGNORED}
+        seq_len = self.packing.seq_len
+        arrays = {name: np.full(seq_len, fill.get(name, 0), array.dtype) for name, array in like.arrays.items()}
+        return Segment(arrays, 0, seq_len, NOWHERE)
 
 
 class ConcatCursor(StageCursor, frozen=True):
@@ -90,8 +104,15 @@ class ConcatPack(Pack[ConcatCursor]):
                 yield self.format.block(lane, full, skips), ConcatCursor(group_start, full[-1][-1].stop)
                 skips = ()
             group_start, tokens_out = rows.bookmark(), 0
-        if skips:
-            yield no_rows(*skips), ConcatCursor(group_start, 0)
+
+        last = []
+        if cutter.open and self.packing.remainder == "pad":
+            last.append([*cutter.open, self.padding(cutter.open[0])._replace(stop=cutter.room)])
+        elif cutter.open and self.counts_dropped:
+            branch = lane.context.origins.branch(first_code(cutter.open[0].trace))
+            skips += (Skip(branch, 0, 0, "", tokens=self.packing.seq_len - cutter.room),)
+        if last or skips:
+            yield self.format.block(lane, last, skips), ConcatCursor(group_start, 0)
 
 
 class _Cutter:
@@ -99,19 +120,19 @@ class _Cutter:
 
     def __init__(self, seq_len: int) -> None:
         self._seq_len = seq_len
-        self._open: list[Segment] = []
-        self._room = seq_len
+        self.open: list[Segment] = []
+        self.room = seq_len
 
     def add(self, documents: list[Segment]) -> list[list[Segment]]:
         full = []
         for rest in documents:
-            while rest.length >= self._room:
-                head, rest = rest.split(self._room)
-                full.append([*self._open, head])
-                self._open, self._room = [], self._seq_len
+            while rest.length >= self.room:
+                head, rest = rest.split(self.room)
+                full.append([*self.open, head])
+                self.open, self.room = [], self._seq_len
             if rest.length:
-                self._open.append(rest)
-                self._room -= rest.length
+                self.open.append(rest)
+                self.room -= rest.length
         return full
 
 
@@ -171,12 +192,10 @@ class WholePack(Pack[WholeCursor]):
             sequences[index].append(piece)
             bisect.insort(rooms, (room - piece.length, index))
 
-        fill = {"input_ids": self.pad, "labels": IGNORED}
-        arrays = pieces[0].arrays if pieces else {}
-        padding = {name: np.full(seq_len, fill.get(name, 0), array.dtype) for name, array in arrays.items()}
+        padding = self.padding(pieces[0]) if pieces else None
         for room, index in rooms:
-            if room:
-                sequences[index].append(Segment(padding, 0, room, NOWHERE))
+            if room and padding:
+                sequences[index].append(padding._replace(stop=room))
         return sequences
 
 

@@ -1,10 +1,11 @@
 """The way into ``pack``: from a block of rows to documents, whose per-token columns lie end to end in arrays."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -51,48 +52,48 @@ class Segment(NamedTuple):
         yield rest
 
 
+@dataclass(frozen=True)
 class Documents:
-    """``columns`` are carried beside the ids; None means all that have a number for each token.
+    """``columns`` are carried beside the ids; None means all that have a number for each token."""
 
-    ``eos`` is put after each document, unless it is None.
-    """
-
-    def __init__(self, columns: Sequence[str] | None, eos: int | None, policy: FaultPolicy) -> None:
-        self._columns = columns
-        self._eos = eos
-        self._policy = policy
+    columns: Sequence[str] | None
+    eos: int
+    policy: FaultPolicy
+    adds_eos: Literal["always", "never", "if missing"] = "if missing"
 
     def wants(self, column: str) -> bool:
-        return self._columns is None or column == "input_ids" or column in self._columns
+        return self.columns is None or column == "input_ids" or column in self.columns
 
     def read(self, lane: Lane, block: Block) -> tuple[list[Segment], tuple[Skip, ...]]:
         """A block's documents, and its skips with those of the rows that cannot be packed."""
         block = lane.decoded(block)
-        columns = _per_token_columns(block) if self._columns is None else self._columns
+        columns = _per_token_columns(block) if self.columns is None else self.columns
         flatten = partial(_flatten_all, [name for name in columns if name not in _NOT_CARRIED])
         try:
             arrays, lengths = flatten(block)
         except (KeyError, TypeError, ValueError):
-            block = lane.sound_rows(block, self._policy, flatten, "cannot be packed")
+            block = lane.sound_rows(block, self.policy, flatten, "cannot be packed")
             arrays, lengths = flatten(block)
         ends = np.cumsum(lengths)
-        if self._eos is not None:
+        if self.adds_eos != "never" and block.tags:
+            is_closed = (lengths > 0) & (np.append(arrays["input_ids"], 0)[ends - 1] == self.eos)
+            lacks = np.ones_like(is_closed) if self.adds_eos == "always" else ~is_closed
             arrays = {
-                name: np.insert(array, ends, self._values_at_eos(name, array, ends, lengths))
+                name: np.insert(array, ends[lacks], self._values_at_eos(name, array, ends[lacks], lengths[lacks]))
                 for name, array in arrays.items()
             }
-            ends += np.arange(1, len(ends) + 1)
+            ends += np.cumsum(lacks)
         spans = pairwise([0, *ends.tolist()])
         return [Segment(arrays, start, stop, trace(tag)) for (start, stop), tag in zip(spans, block.tags)], block.skips
 
     def _values_at_eos(self, name: str, array: NDArray[Any], ends: NDArray[Any], lengths: NDArray[Any]) -> Any:
         """EOS takes the values of its document's last token, and is masked if that is."""
         if name == "input_ids":
-            return self._eos
+            return self.eos
         last = np.append(array, 0)[ends - 1]
         if name != "labels":
             return np.where(lengths > 0, last, 0)
-        return np.where((lengths > 0) & (last != IGNORED), self._eos or 0, IGNORED)
+        return np.where((lengths > 0) & (last != IGNORED), self.eos, IGNORED)
 
 
 def _per_token_columns(block: Block) -> list[str]:

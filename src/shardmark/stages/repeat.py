@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from shardmark.checkpoint.cursor import Cursor, require
+from shardmark.checkpoint.cursor import Cursor, parse_cursor, require
 from shardmark.errors import DataError
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Blocks, SingleInput
@@ -30,6 +30,10 @@ class Repeat(SingleInput[RepeatCursor]):
     def input_cursors(self, cursor: RepeatCursor) -> list[tuple[AnyNode, object]]:
         require(self.times is None or cursor.passes < self.times, "a cursor lies beyond the last pass")
         return [(self.parent, cursor.input)]
+
+    def progress(self, saved: object) -> float:
+        cursor = parse_cursor(RepeatCursor, saved)
+        return (cursor.passes + self.parent.progress(cursor.input)) / (self.times or 1) if cursor else 0.0
 
     def open(self, lane: Lane, cursor: RepeatCursor | None) -> Blocks[RepeatCursor]:
         if self.times is not None and self.times <= 0:

@@ -28,10 +28,10 @@ class Transform(Stage[TransformCursor]):
             settings += ", drop_last_batch"
         super().__init__(parent, f"{'filter' if call.filters else 'map'}({settings})")
         self.call = call
-        self._block_rows = _ROWS
+        self.block_rows = _ROWS
         if call.batched:
-            self._block_rows = max(0, call.batch_size or 0) or sys.maxsize
-        if self._block_rows == sys.maxsize and parent.endless:
+            self.block_rows = max(0, call.batch_size or 0) or sys.maxsize
+        if self.block_rows == sys.maxsize and parent.endless:
             raise ValueError("An endless stream does not fit into one batch: give a batch_size.")
         self._depth = len(parent.find(Transform))  # so that two functions get different seeds
 
@@ -40,9 +40,9 @@ class Transform(Stage[TransformCursor]):
 
     def blocks(self, rows: RowStream, lane: Lane, cursor: TransformCursor) -> Blocks[TransformCursor]:
         caller = Caller(self.call, lane)
-        least = self._block_rows if self.call.batched and self.call.drop_last_batch else 1
+        least = self.block_rows if self.call.batched and self.call.drop_last_batch else 1
         rows_in = cursor.rows_in
-        while block := rows.next(self._block_rows):
+        while block := rows.next(self.block_rows):
             result = no_rows()
             if len(block) >= least:
                 first_index = rows_in * lane.count + lane.index  # unique over all lanes

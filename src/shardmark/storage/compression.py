@@ -5,6 +5,7 @@ import lzma
 import sys
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from isal import igzip, isal_zlib
@@ -34,6 +35,44 @@ CORRUPT_STREAM: Any = (
     isal_zlib.error,
     zstd.ZstdError,
 )
+
+
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "gzip": lambda: zlib.decompressobj(wbits=31),
+    "bz2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+    "zstd": lambda: zstd.ZstdDecompressor(options=_ANY_WINDOW),
+}
+SAMPLE_BYTES = 1 << 20
+_SAMPLE_STEP = 4 << 10
+_MOST_SAMPLE_OUTPUT = 16 << 20
+_USUAL_RATIO = 3
+
+
+def plain_size(file: File, retrier: Retrier) -> int:
+    """About how large a file is once it is decompressed."""
+    return estimate_size(file, read_range(file, 0, SAMPLE_BYTES, retrier)) if file.codec else file.size
+
+
+def estimate_size(file: File, sample: bytes) -> int:
+    """The same, from the first ``SAMPLE_BYTES``. It is fed in fixed steps, so no library's buffers change it."""
+    if file.codec not in _DECOMPRESSORS:
+        return _USUAL_RATIO * file.size
+    decompressor = _DECOMPRESSORS[file.codec]()
+    plain = used = 0
+    with suppress(*CORRUPT_STREAM):
+        for start in range(0, len(sample), _SAMPLE_STEP):
+            data = sample[start : start + _SAMPLE_STEP]
+            stop = start + len(data)
+            while data and plain < _MOST_SAMPLE_OUTPUT:
+                if output := len(decompressor.decompress(data)):
+                    plain, used = plain + output, stop
+                data = decompressor.unused_data if decompressor.eof else b""
+                if decompressor.eof:  # another member may follow
+                    decompressor = _DECOMPRESSORS[file.codec]()
+    if len(sample) == file.size and 0 < plain < _MOST_SAMPLE_OUTPUT:
+        return plain
+    return plain * file.size // used if used else _USUAL_RATIO * file.size
 
 
 def read_head(file: File, retrier: Retrier, size: int = 4096) -> bytes:

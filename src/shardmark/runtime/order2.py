@@ -1,0 +1,155 @@
+"""Arranges a recipe so that neither its files nor its number of lanes decide what is learned.
+
+1. A repeat moves below ``pack``, so that a pass's last tokens go into the next.
+2. A node that has too little data for the lanes runs as fewer, and ``DealOut`` deals its rows to all.
+3. Shuffled sources and concatenations are read by progress.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeGuard
+
+from shardmark.checkpoint.fingerprint import branch_name
+from shardmark.order.layout import Spread
+from shardmark.pipeline.lane import Shuffling
+from shardmark.pipeline.node import AnyNode, BlockStage, SingleInput
+from shardmark.readers.by_progress import ByProgress
+from shardmark.readers.in_order import InOrder
+from shardmark.readers.source import Source
+from shardmark.runtime.teams import has_sizes, is_small
+from shardmark.stages.columns import Columns
+from shardmark.stages.concatenate import Concatenate, MergeByProgress
+from shardmark.stages.deal_out import DealOut
+from shardmark.stages.file_order import ByOrder, FileOrder
+from shardmark.stages.format import Format
+from shardmark.stages.interleave import Interleave
+from shardmark.stages.pack import ConcatPack, Pack
+from shardmark.stages.repeat import Repeat
+from shardmark.stages.shuffle import Shuffle
+from shardmark.stages.tokenize import Tokenize
+from shardmark.stages.transform import Transform
+
+_SPREAD = 10
+_SEEKING_PLACES_IN_ALL = 640  # each costs requests at the start, and many lanes mix a step well among themselves
+_MOST_OPEN_PLACES = 256  # of small data, in one process
+
+
+@dataclass(frozen=True)
+class Above:
+    """What a node must know of the nodes above it."""
+
+    lanes: int  # that it is to run as, unless it needs fewer
+    all_lanes: int
+    branch: str = ""
+    depth: int = 0  # within the branch
+    shuffling: Shuffling | None = None
+    feeds_shuffle: bool = False  # that shuffle takes its rows as they come
+    feeds_samples: bool = True  # each of its rows becomes one sample, in this order
+    needs_equal_lanes: bool = False
+    needs_progress: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.branch}/{self.depth}"
+
+
+CountTeams = Callable[[AnyNode, Above], int]
+"""As how many lanes a node is to run: a divisor of ``above.lanes``."""
+
+
+def simplify(node: AnyNode) -> AnyNode:
+    """The part of the arrangement that needs to know nothing of the data."""
+    if isinstance(node, ByOrder):
+        return simplify(node.order_2)
+    node = node.with_inputs({name: simplify(each) for name, each in node.inputs().items()})
+    return _sink(node) if isinstance(node, Repeat) and node.times != 0 else node
+
+
+def arrange(node: AnyNode, above: Above, count_teams: CountTeams) -> AnyNode:
+    """``node`` must be simplified."""
+    bottom, at_bottom = node, above
+    while _goes_before_deal(bottom):
+        bottom, at_bottom = bottom.parent, _below(bottom, "", at_bottom)
+    teams = count_teams(bottom, at_bottom)
+    arranged = _arrange_inputs(node, replace(above, lanes=teams), count_teams)
+    return arranged if teams == above.lanes else DealOut(arranged, teams, by_runs=above.feeds_samples)
+
+
+def _arrange_inputs(node: AnyNode, above: Above, count_teams: CountTeams) -> AnyNode:
+    if isinstance(node, Source):
+        return _reading(node, above)
+    if _goes_before_deal(node):
+        parent = _arrange_inputs(node.parent, _below(node, "", above), count_teams)
+        # Under a shuffled concatenation a shuffle adds nothing, and would hide its input's progress.
+        return parent if isinstance(node, Shuffle) and above.needs_progress else node.with_parent(parent)
+    if isinstance(node, Concatenate) and above.shuffling and _tells_progress(node):
+        node = MergeByProgress(node.sources, node.label)
+    inputs = {name: arrange(each, _below(node, name, above), count_teams) for name, each in node.inputs().items()}
+    return node.with_inputs(inputs)
+
+
+def _goes_before_deal(node: AnyNode) -> TypeGuard[SingleInput[Any]]:
+    """These cost a team little, and do better on its rows as a whole."""
+    return isinstance(node, Shuffle | Repeat | Columns) or (isinstance(node, Format) and not node.formatting.is_costly)
+
+
+def _below(node: AnyNode, name: str, above: Above) -> Above:
+    """What the input of this name must know."""
+    below = replace(above, branch=branch_name(above.branch, name), depth=0 if name else above.depth + 1)
+    if isinstance(node, BlockStage):
+        return below
+    below = replace(below, feeds_shuffle=False, feeds_samples=above.feeds_samples and _is_one_for_one(node))
+    if isinstance(node, Shuffle) and not above.needs_progress:
+        return replace(below, shuffling=node.shuffling, feeds_shuffle=True)
+    if isinstance(node, FileOrder):
+        return replace(below, shuffling=None)
+    if isinstance(node, MergeByProgress):
+        return replace(below, needs_progress=True)
+    if isinstance(node, Repeat) or (isinstance(node, Interleave) and not isinstance(node, Concatenate)):
+        return replace(below, needs_equal_lanes=True)
+    return below
+
+
+def _reading(source: Source, above: Above) -> AnyNode:
+    if not has_sizes(source):
+        return source
+    if above.shuffling is None:
+        return InOrder(source, Spread(), above.needs_equal_lanes)
+    window = above.shuffling.buffer_size if above.feeds_shuffle else 0
+    return ByProgress(source, _spread(source, above), above.needs_equal_lanes, window, above.needs_progress)
+
+
+def _spread(source: Source, above: Above) -> Spread:
+    """A team has the places of all its lanes. Of small data, all files are open at once."""
+    given = above.shuffling and above.shuffling.spread
+    places = _SPREAD
+    if source.reader.access() == "seeking":
+        places = max(1, min(_SPREAD, _SEEKING_PLACES_IN_ALL // above.all_lanes))
+    if not is_small(source.nbytes):
+        return Spread(given or places, given or places)
+    members = above.all_lanes // above.lanes
+    cuts = min(_MOST_OPEN_PLACES, (given or _SPREAD) * members)
+    teams_in_a_process = min(above.lanes, max(1, 8 // members))
+    return Spread(cuts, cuts if given else max(cuts, _MOST_OPEN_PLACES // teams_in_a_process))
+
+
+def _sink(repeat: Repeat) -> AnyNode:
+    """Move a repeat below the stages that do not care where a pass ends, and below a ``pack`` that would drop there."""
+    stage = repeat.parent
+    drops = isinstance(stage, ConcatPack) and stage.packing.remainder == "drop"
+    if isinstance(stage, SingleInput) and not stage.endless and (drops or _is_one_for_one(stage)):
+        return stage.with_parent(_sink(Repeat(stage.parent, repeat.times)))
+    return repeat
+
+
+def _is_one_for_one(node: AnyNode) -> bool:
+    if isinstance(node, Transform):
+        return not (node.call.filters or node.call.batched or node.call.with_indices)
+    return isinstance(node, Tokenize | BlockStage)
+
+
+def _tells_progress(node: AnyNode) -> bool:
+    if isinstance(node, Source):
+        return has_sizes(node)
+    is_known = isinstance(node, Concatenate | Shuffle | Repeat | BlockStage | Transform | Tokenize | Pack)
+    return is_known and not node.endless and all(map(_tells_progress, node.inputs().values()))
