@@ -1,5 +1,6 @@
 """A part of datasets' tree that datasets itself must run, in the form that the fallback reader takes."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -33,8 +34,12 @@ class StreamShards:
         self.pure = is_leaf and bool(tree.builder_of(step))
         self.locations = [location for leaf in leaves for location in tree.locations_of(leaf)]
 
-    def open(self, shard: int, redirect: Redirect) -> Iterator[Any]:
-        step = self._step.shard_data_sources(self.count, shard) if self.count > 1 else self._step
+    def open(self, shard: int, redirect: Redirect, by_location: bool) -> Iterator[Any]:
+        step = self._step
+        if by_location and tree.kind_of(step).startswith("ShuffledDataSources"):  # datasets 4 would permute the files
+            step = copy.copy(step)
+            step.__class__ = type(step).__mro__[1]
+        step = step.shard_data_sources(self.count, shard) if self.count > 1 else step
         step = tree.with_arguments(step, partial(_redirected, redirect))
         step._init_state_dict()
         return (item for _, item in (step.iter_arrow() if step.iter_arrow else step))

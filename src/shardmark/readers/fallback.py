@@ -38,8 +38,11 @@ class Shards(Protocol):
     pure: bool
     locations: list[Location]
 
-    def open(self, shard: int, redirect: Redirect) -> Iterator[Any]:
-        """Yield rows, or tables of them. A file is to be read from the URL that ``redirect`` gives for it."""
+    def open(self, shard: int, redirect: Redirect, by_location: bool) -> Iterator[Any]:
+        """Yield rows, or tables of them. A file is to be read from the URL that ``redirect`` gives for it.
+
+        ``by_location`` asks that the shards be numbered as the locations are, which order 1 does not.
+        """
 
 
 class FallbackReader(Reader[int]):
@@ -111,7 +114,7 @@ class FallbackReader(Reader[int]):
 
     def _shard(self, reading: Reading, redirect: Redirect) -> Iterator[Block]:
         lane, shard = reading.lane, reading.span.file
-        items = self.shards.open(shard, redirect)
+        items = self.shards.open(shard, redirect, by_location=reading.deal is None)
         for number in itertools.count():
             with nullcontext() if self.pure else seeded(derive_seed(lane.seed, lane.key, shard, number)):
                 block = _pull_rows(items)

@@ -63,7 +63,7 @@ class Reading:
     span: Span
     bounds: Bounds
     retrier: Retrier
-    deal: Deal | None  # that the span is from
+    deal: Deal | None  # that the span is from, if a ``Source`` deals for itself as in order 1
 
     def first_code(self, anchor: int = 0) -> int:
         """The origin of the file's first row, or of the first one after the byte ``anchor``. Later rows count on."""

@@ -7,7 +7,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeGuard
+from typing import Any
 
 from shardmark.checkpoint.fingerprint import branch_name
 from shardmark.order.layout import Spread
@@ -17,11 +17,9 @@ from shardmark.readers.by_progress import ByProgress
 from shardmark.readers.in_order import InOrder
 from shardmark.readers.source import Source
 from shardmark.runtime.teams import has_sizes, is_small
-from shardmark.stages.columns import Columns
 from shardmark.stages.concatenate import Concatenate, MergeByProgress
 from shardmark.stages.deal_out import DealOut
 from shardmark.stages.file_order import ByOrder, FileOrder
-from shardmark.stages.format import Format
 from shardmark.stages.interleave import Interleave
 from shardmark.stages.pack import ConcatPack, Pack
 from shardmark.stages.repeat import Repeat
@@ -66,38 +64,46 @@ def simplify(node: AnyNode) -> AnyNode:
 
 
 def arrange(node: AnyNode, above: Above, count_teams: CountTeams) -> AnyNode:
-    """``node`` must be simplified."""
-    bottom, at_bottom = node, above
-    while _goes_before_deal(bottom):
-        bottom, at_bottom = bottom.parent, _below(bottom, "", at_bottom)
-    teams = count_teams(bottom, at_bottom)
-    arranged = _arrange_inputs(node, replace(above, lanes=teams), count_teams)
-    return arranged if teams == above.lanes else DealOut(arranged, teams, by_runs=above.feeds_samples)
+    """``node`` must be simplified.
+
+    The deal comes after the shuffles and repeats on top of a node, which do better on a team's rows as a whole. It
+    comes before their block stages, which may decode. No choice may depend on those: releases of datasets differ there.
+    """
+    stages: list[tuple[SingleInput[Any], Above]] = []
+    at_bottom = above
+    while isinstance(node, Shuffle | Repeat | BlockStage):
+        stages.insert(0, (node, at_bottom))
+        node, at_bottom = node.parent, _below(node, "", at_bottom)
+    teams = count_teams(node, at_bottom)
+    is_dealt = teams < above.lanes
+
+    node = _arrange_inputs(node, replace(at_bottom, lanes=teams), count_teams)
+    for stage, at_stage in stages:
+        # Under a shuffled concatenation a shuffle adds nothing, and would hide its input's progress.
+        is_needless = isinstance(stage, Shuffle) and at_stage.needs_progress
+        if not is_needless and not (is_dealt and isinstance(stage, BlockStage)):
+            node = stage.with_parent(node)
+    if is_dealt:
+        node = DealOut(node, teams, by_runs=above.feeds_samples)
+        for stage, _ in stages:
+            node = stage.with_parent(node) if isinstance(stage, BlockStage) else node
+    return node
 
 
 def _arrange_inputs(node: AnyNode, above: Above, count_teams: CountTeams) -> AnyNode:
     if isinstance(node, Source):
         return _reading(node, above)
-    if _goes_before_deal(node):
-        parent = _arrange_inputs(node.parent, _below(node, "", above), count_teams)
-        # Under a shuffled concatenation a shuffle adds nothing, and would hide its input's progress.
-        return parent if isinstance(node, Shuffle) and above.needs_progress else node.with_parent(parent)
     if isinstance(node, Concatenate) and above.shuffling and _tells_progress(node):
         node = MergeByProgress(node.sources, node.label)
     inputs = {name: arrange(each, _below(node, name, above), count_teams) for name, each in node.inputs().items()}
     return node.with_inputs(inputs)
 
 
-def _goes_before_deal(node: AnyNode) -> TypeGuard[SingleInput[Any]]:
-    """These cost a team little, and do better on its rows as a whole."""
-    return isinstance(node, Shuffle | Repeat | Columns) or (isinstance(node, Format) and not node.formatting.is_costly)
-
-
 def _below(node: AnyNode, name: str, above: Above) -> Above:
     """What the input of this name must know."""
-    below = replace(above, branch=branch_name(above.branch, name), depth=0 if name else above.depth + 1)
     if isinstance(node, BlockStage):
-        return below
+        return above
+    below = replace(above, branch=branch_name(above.branch, name), depth=0 if name else above.depth + 1)
     below = replace(below, feeds_shuffle=False, feeds_samples=above.feeds_samples and _is_one_for_one(node))
     if isinstance(node, Shuffle) and not above.needs_progress:
         return replace(below, shuffling=node.shuffling, feeds_shuffle=True)

@@ -21,11 +21,6 @@ class Formatting:
     tokens: Any = None  # for images and audio that are links into private repos
     last: bool = False  # datasets formats for the user by row and for a function by batch, and the types differ
 
-    @property
-    def is_costly(self) -> bool:
-        """Whether it does more than cast whole columns."""
-        return bool(self.kind or not self.stored or any(map(require_decoding, (self.features or {}).values())))
-
 
 class Format(BlockStage):
     def __init__(self, parent: AnyNode, formatting: Formatting) -> None:
