@@ -1,5 +1,7 @@
 """Kill trainers and workers at random, change the topology, fault a tenth of the requests, and check every sample.
 
+There are 11 lanes with runs of 4, so no world size above 1 divides them, and most batch sizes cut the runs.
+
 python benchmarks/chaos.py [--kills 200] [--seed 0]
 """
 
@@ -52,13 +54,15 @@ def make_loader(stream, batch_size, workers=0):
     def tokens(row):
         return {"input_ids": [row["id"], *torch.randint(1, 99, (row["id"] % 9,)).tolist()]}
 
-    def collate(samples):  # with ballast, so that a worker cannot buffer the rest of the epoch before it is killed
-        return [sample["input_ids"].tolist() for sample in samples], bytes(600_000 * bool(workers))
+    def collate(samples):
+        return [sample["input_ids"].tolist() for sample in samples], [sample["ballast"] for sample in samples]
 
-    data = StatefulIterableDataset(stream, lanes=6).shuffle(0, 40).filter(lambda row: row["id"] % 5)
-    return StatefulDataLoader(
-        data.map(tokens).pack(12, eos_token_id=0), batch_size, num_workers=workers, collate_fn=collate
-    )
+    def ballast(row):  # so that a worker cannot buffer the rest of the epoch before it is killed
+        return {"ballast": bytes(100_000 * bool(workers))}
+
+    data = StatefulIterableDataset(stream, lanes=11).shuffle(0, 40).filter(lambda row: row["id"] % 5)
+    data = data.map(tokens).pack(12, eos_token_id=0).map(ballast)
+    return StatefulDataLoader(data, batch_size, num_workers=workers, collate_fn=collate)
 
 
 def rank_main(stream, state, leg, rank, pipe):
@@ -86,8 +90,8 @@ def run_leg(stream, state, chance, check, counts):
     """Run until a trainer is killed, and return the last checkpoint."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        leg = {"port": probe.getsockname()[1], "ranks": chance.randint(1, 4), "workers": chance.randint(0, 2)}
-    leg |= {"batch_size": chance.choice([2, 4, 4, 4, 5, 8]), "saver": chance.randrange(leg["ranks"])}
+        leg = {"port": probe.getsockname()[1], "ranks": chance.randint(1, 5), "workers": chance.randint(0, 2)}
+    leg |= {"batch_size": chance.choice([2, 3, 4, 4, 5, 7, 8]), "saver": chance.randrange(leg["ranks"])}
     context = multiprocessing.get_context("fork")
     pipes = [context.Pipe() for _ in range(leg["ranks"])]
     ranks = [context.Process(target=rank_main, args=(stream, state, leg, r, p[1])) for r, p in enumerate(pipes)]

@@ -70,7 +70,7 @@ def test_any_one_state_resumes_on_another_world_size(tmp_path, before, after):
 
         assert_continues(steps_of(on_ranks(after, rest)), whole[cut * before * 2 :])
         left = 6 * (len(whole) - cut * before * 2)  # six documents to a sequence
-        assert calls.read() <= (left + 8 * 130) * (1 if 8 % after == 0 else after)
+        assert calls.read() <= left + 8 * 130
 
 
 @pytest.mark.parametrize(
@@ -314,7 +314,7 @@ def test_lanes_without_cursors_replay_and_merged_states_seek(tmp_path):
 def test_costly_topologies_are_named_once(tmp_path):
     data = recipe(write(tmp_path, [100]), lanes=8)
     loader = StatefulDataLoader(data.repeat(None), 4, rank=0, world_size=6)
-    with pytest.warns(UserWarning, match=r"read 3 times over.*4 ranks with batch_size=4") as caught:
+    with pytest.warns(UserWarning, match=r"read 2.25 times over.*4 ranks with batch_size=4") as caught:
         take(loader, 2), take(loader, 2)
     assert len(caught) == 1
     with pytest.warns(UserWarning, match="Without a process group"):

@@ -111,7 +111,7 @@ def test_explain_gives_the_plan(tmp_path):
     reading = [line.split(": ")[1] for line in text.splitlines() if "read by" in line]
     assert reading == ["replaying", "decompressing", "seeking"]
     for line in (
-        "lanes per rank: 4",
+        "lanes per rank: 3",
         "lanes per worker: 2",
         "repeated reads (1 is none): 12.0",  # data this small is read by each of the two workers of the six ranks
         "expected memory",

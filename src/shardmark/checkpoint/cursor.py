@@ -32,6 +32,8 @@ START = Bookmark(None, 0)
 
 def parse_cursor(kind: "type[C] | Any", saved: object) -> C | None:
     """Validate a cursor that came through JSON. One that is already typed passes, and so does None, the start."""
+    if isinstance(saved, msgspec.Raw):  # another rank's, which has not been needed so far
+        saved = msgspec.json.decode(saved)
     if saved is None:
         return None
     try:

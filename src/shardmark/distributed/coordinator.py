@@ -2,12 +2,13 @@
 
 A *vote* is a numbered round in which each rank first tells its news, and later hears everyone's. No rank tells more
 than two votes ahead of what it has heard, so keys can be deleted two votes later.
+
+It outlives an exception, so that a rank can try again while the others go on, or wait for it in a collective.
 """
 
 import json
-import pickle
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -15,38 +16,41 @@ import torch.distributed as dist
 
 from shardmark.checkpoint.fingerprint import differences
 from shardmark.checkpoint.state import Fingerprint
+from shardmark.distributed.courier import Courier
 from shardmark.distributed.keys import KeySpace
 from shardmark.distributed.ranks import DataRank
-from shardmark.distributed.wire import dumps
+from shardmark.distributed.waiting import polls, timed_out
 from shardmark.errors import StateMismatchError
 
+RETRY_SECONDS = 5
+"""How long the others wait for a rank that has failed to try again, before they raise too."""
 _FAREWELL_SECONDS = 10
-_VALUE_BYTES = 4 << 20  # the store refuses large values
+_POLLS_KEPT = 4
 
 
 class Coordinator:
     """``hosts_store`` says that the store's server may live in this process."""
 
     def __init__(self, store: Any, rank: DataRank, timeout: float, hosts_store: bool) -> None:
-        self._keys = KeySpace(store, rank.world_size)
+        self.keys = KeySpace(store, rank.world_size)
         self._store = store
+        self._data_rank = rank
         self._rank = rank.rank
-        self._world_size = rank.world_size
         self._timeout = timeout
         self._hosts_store = hosts_store
         self._told = self._heard = 0  # votes
-        self._given: dict[int, list[str]] = {}  # the keys of hand-overs, by the last vote heard
+        self._polls: dict[Hashable, dict[int, Any]] = {}
+        self._courier: Courier | None = None
 
     def compare_plans(self, plan: Fingerprint) -> None:
-        """Wait for all ranks, and raise on each of them unless all have the same plan."""
-        self._keys.owned |= {"plan", "mismatch"}
+        """Raise on each rank unless all have the same plan."""
+        self.keys.owned |= {"plan", "mismatch", "troubles", "abandoned"}
         first, their_plan = json.loads(self._store.compare_set("plan", "", json.dumps([self._rank, plan])))
         if found := differences(their_plan, plan, f"rank {first}", f"rank {self._rank}"):
             self._store.set("mismatch", "; ".join(found))
-        self.tell({})
-        self.hear("to start its loop over this loader; one that only some ranks use needs rank=0, world_size=1")
-        if mismatch := self._keys.read("mismatch"):
-            self.close("", finished=True)
+        self.poll("plan", {}, "to compare its recipe and state")
+        if mismatch := self.keys.read("mismatch"):
+            self.close(finished=True)
             raise StateMismatchError(
                 f"The ranks disagree: {mismatch}. Give all of them the same files, recipe, seed and state "
                 "(an unseeded shuffle() differs between ranks)."
@@ -56,76 +60,105 @@ class Coordinator:
         self._told = vote = self._told + 1
         if news:
             self._store.append(f"{vote}/news", "".join(f"{json.dumps(item)}," for item in news.items()))
-        self._keys.put(f"at/{self._rank}", str(vote))
+        self.keys.put(f"at/{self._rank}", str(vote))
         self._store.add(f"{vote}/count", 1)
-        self._keys.owned |= {f"{vote}/count", f"{vote}/news"}
+        self.keys.owned |= {f"{vote}/count", f"{vote}/news"}
 
     def hear(self, purpose: str) -> dict[int, Any]:
         """All ranks' news of the next vote. ``purpose`` completes the message of a time-out."""
-        self._heard = vote = self._heard + 1
+        vote, ranks = self._heard + 1, range(self._data_rank.world_size)
 
         def all_have_told() -> bool:
-            return bool(self._store.add(f"{vote}/count", 0) == self._world_size)
+            return bool(self._store.add(f"{vote}/count", 0) == len(ranks))
 
         def missing() -> list[int]:
-            return [rank for rank in range(self._world_size) if int(self._keys.read(f"at/{rank}") or 0) < vote]
+            return [rank for rank in ranks if int(self.keys.read(f"at/{rank}") or 0) < vote]
 
         self._wait(all_have_told, missing, purpose)
-        news = self._keys.read(f"{vote}/news")
+        self._heard = vote
+        news = self.keys.read(f"{vote}/news")
         self._forget(vote - 2)
         return dict(json.loads(f"[{news.removesuffix(',')}]"))
 
-    def give(self, key: str, value: Any) -> None:
-        data = dumps(value)
-        starts = range(0, len(data), _VALUE_BYTES)
-        parts: dict[str, bytes | str] = {
-            f"run/{key}/{number}": data[start : start + _VALUE_BYTES] for number, start in enumerate(starts)
-        }
-        parts[f"run/{key}"] = str(len(starts))  # last, since the receiver waits for it
-        for name, part in parts.items():
-            self._keys.put(name, part)
-        for keys in self._given.values():  # a run may be given again for a later step
-            keys[:] = [name for name in keys if name not in parts]
-        self._given.setdefault(self._heard, []).extend(parts)
+    def poll(self, question: Hashable, news: dict[int, Any], purpose: str) -> dict[int, Any]:
+        """Tell and hear at once. A question that is asked again after a failure counts as one vote."""
+        if question not in self._polls:
+            if self._told == self._heard:
+                self.tell(news)
+            self._polls[question] = self.hear(purpose)
+            self._polls = dict(list(self._polls.items())[-_POLLS_KEPT:])
+        return self._polls[question]
 
-    def receive(self, key: str, sender: int) -> Any:
-        self._wait(lambda: self._store.check([f"run/{key}"]), lambda: [sender], "to hand over a batch")
-        numbers = range(int(self._store.get(f"run/{key}")))
-        return pickle.loads(b"".join(self._store.get(f"run/{key}/{number}") for number in numbers))
+    def open_courier(self) -> Courier:
+        """Every rank must, before any can hand it samples."""
+        self._courier = self._courier or Courier(self.keys, self._data_rank)
+        return self._courier
 
-    def close(self, reason: str, finished: bool) -> None:
-        """Leave. A rank that still needs this one will name the reason."""
+    def give(self, receiver: int, key: Hashable, value: Any) -> None:
+        self._check_courier()
+        self.open_courier().send(receiver, (self._rank, key), value)
+
+    def receive(self, sender: int, key: Hashable) -> Any:
+        courier = self.open_courier()
+        self._wait(lambda: courier.has((sender, key), within=0.2), lambda: [sender], "to hand over samples")
+        return courier.take((sender, key))
+
+    def report_failure(self, reason: str) -> None:
         with suppress(dist.DistError):
-            self._keys.put(f"left/{self._rank}", reason or "it left its loop")
-            self._keys.leave()
+            self.keys.put(f"failed/{self._rank}", reason)
+            self._store.add("troubles", 1)
+
+    def try_again(self) -> bool:
+        """Whether the iteration can go on after a failure here. It cannot once a rank has given it up."""
+        self.keys.delete(f"failed/{self._rank}")
+        return not self._store.check(["abandoned"])
+
+    def close(self, finished: bool) -> None:
+        """Leave. A rank that still needs this one will name the reason."""
+        if self._courier:
+            self._courier.close(self._timeout if finished else _FAREWELL_SECONDS)
+        with suppress(dist.DistError):
+            if not finished:
+                self._store.set("abandoned", "")
+            self.keys.put(f"left/{self._rank}", self.keys.read(f"failed/{self._rank}") or "it left its loop")
+            self._store.add("troubles", 1)
+            self.keys.leave()
             # This process may be about to exit while others still read from its store.
             deadline = time.monotonic() + _FAREWELL_SECONDS
-            while finished and self._hosts_store and self._keys.is_being_left and time.monotonic() < deadline:
+            while finished and self._hosts_store and self.keys.is_being_left and time.monotonic() < deadline:
                 time.sleep(0.002)
 
     def _forget(self, vote: int) -> None:
         """Every rank is past this vote."""
-        for key in self._given.pop(vote, []):
-            self._keys.delete(key)
         for key in (f"{vote}/count", f"{vote}/news"):
-            if self._rank == 0 and key in self._keys.owned:
-                self._keys.delete(key)
-            self._keys.owned.discard(key)
+            if self._rank == 0 and key in self.keys.owned:
+                self.keys.delete(key)
+            self.keys.owned.discard(key)
+
+    def _check_courier(self) -> None:
+        if self._courier and self._courier.failure:
+            raise RuntimeError(f"Rank {self._rank} {self._courier.failure}.")
 
     def _wait(self, is_ready: Callable[[], bool], missing: Callable[[], Iterable[int]], purpose: str) -> None:
-        started = last_look = time.monotonic()
-        while not is_ready():
-            now = time.monotonic()
-            time.sleep(min(0.1, 0.0001 + (now - started) / 10))
-            is_late = now - started > self._timeout
-            if not is_late and not (now - last_look > 1 and self._keys.someone_has_left):
+        last_look = 0.0
+        failed_since: dict[int, float] = {}
+        for waited in polls(longest_sleep=0.05):
+            if is_ready():
+                return
+            self._check_courier()
+            is_late = waited > self._timeout
+            if not is_late and waited - last_look < 1:
                 continue
-            last_look = now
+            last_look = waited
+            if not is_late and not self._store.check(["troubles"]):
+                continue
             ranks = list(missing())
             for rank in ranks:
-                reason = self._keys.read(f"left/{rank}")
+                failure = self.keys.read(f"failed/{rank}")
+                failed_since[rank] = failed_since.get(rank, waited) if failure else waited
+                has_given_up = failure and (is_late or waited - failed_since[rank] >= RETRY_SECONDS)
+                reason = failure if has_given_up else self.keys.read(f"left/{rank}")
                 if reason and not is_ready():
                     raise RuntimeError(f"Rank {self._rank} needs rank {rank} to go on, but {reason}.")
             if is_late and ranks:
-                names = ", ".join(f"rank {rank}" for rank in ranks[:20])
-                raise TimeoutError(f"Rank {self._rank} waited {self._timeout:g} s for {names} {purpose}.")
+                raise timed_out(self._rank, self._timeout, ranks, purpose)

@@ -30,10 +30,6 @@ class KeySpace:
                 self.store.delete_key(key)
 
     @property
-    def someone_has_left(self) -> bool:
-        return bool(self.store.check(["left"]))
-
-    @property
     def is_being_left(self) -> bool:
         """Whether some ranks have left, and not yet all."""
         return bool(self.store.check(["keys"]))

@@ -1,4 +1,4 @@
-"""Finds the loaders that belong together: on each data rank, the n-th one that its process iterates."""
+"""The loaders that belong together: those that the data ranks start at the same time."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from shardmark.checkpoint.state import Fingerprint
 from shardmark.distributed.coordinator import Coordinator
 from shardmark.distributed.exchange import CursorExchange
 from shardmark.distributed.ranks import DataRank
+from shardmark.distributed.rendezvous import meet, new_name
 
 
 class Peers:
@@ -16,26 +17,29 @@ class Peers:
     def __init__(self, rank: DataRank) -> None:
         self.rank = rank
         store = rank.group.get_group_store()
-        self._store = PrefixStore(_claim_prefix(store, rank), store)
-        self._iterations = 0
-        self.exchange = CursorExchange(PrefixStore("cursors", self._store), rank)
+        self._store = PrefixStore(f"shardmark/{rank.world_size}/{_replica(store, rank)}", store)
+        self._loader = new_name()
+        self.exchange: CursorExchange | None = None
 
     def start_iteration(self, plan: Fingerprint, timeout: float) -> Coordinator:
-        self._iterations += 1
-        store = PrefixStore(f"pass{self._iterations}", self._store)
+        meeting = meet(self._store, self.rank, self._loader, timeout)
+        if self.exchange is None or meeting.loader != self._loader:
+            self._loader = meeting.loader
+            self.exchange = CursorExchange(PrefixStore(meeting.loader, self._store), self.rank)
+        store = PrefixStore(meeting.name, self._store)
         coordinator = Coordinator(store, self.rank, timeout, hosts_store=self.rank.group.rank() == 0)
+        coordinator.keys.owned.update(meeting.keys_of(self.rank.rank))
         coordinator.compare_plans(plan)
         return coordinator
 
 
-def _claim_prefix(store: Any, rank: DataRank) -> str:
-    loader = store.add(f"shardmark/loaders/{rank.group.rank()}", 1)
-    prefix = f"shardmark/{loader}"
+def _replica(store: Any, rank: DataRank) -> int:
+    """Which of its data rank's processes this is. It is claimed once, and holds after a restart."""
     replicas = rank.group.size() // rank.world_size
     if replicas == 1:
-        return prefix
-    claims = f"{prefix}/claims/{rank.rank}"
-    replica = store.add(claims, 1)
-    if replica == replicas:
-        store.delete_key(claims)
-    return f"{prefix}.{replica}"
+        return 0
+    prefix = f"shardmark/replicas/{rank.group.size()}/{rank.world_size}/{rank.rank}"
+    own = f"{prefix}/{rank.group.rank()}"
+    if not store.check([own]):
+        store.set(own, str((store.add(prefix, 1) - 1) % replicas))
+    return int(store.get(own))

@@ -4,6 +4,7 @@ Whether it splits itself, by worker and by rank, is found by comparing how its c
 """
 
 import copy
+import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -127,8 +128,8 @@ class ForeignAdapter(LoaderAdapter):
         if coordinator is None:
             warn("Without a process group we assume that all ranks' iterables are alike: pass sharded=.")
             return
-        coordinator.tell({self._rank: runs.get(0, 0).signature})
-        are_alike = len(set(coordinator.hear("to begin its iterable").values())) == 1
+        signatures = coordinator.poll("beginning", {self._rank: runs.get(0, 0).signature}, "to begin its iterable")
+        are_alike = len(set(signatures.values())) == 1
         iteration.state.findings[_WE_SPLIT] = [int(are_alike)]
         if are_alike:
             warn(
@@ -158,10 +159,10 @@ class ForeignAdapter(LoaderAdapter):
         coordinator = iteration.coordinator
         assert coordinator
         repeat = None
-        while True:
+        for number in itertools.count(iteration.state.step):
             step = next(steps, None)
-            coordinator.tell({self._rank: step.samples if step else 0})
-            sizes = list(coordinator.hear("to fetch its next batch").values())
+            own_size = {self._rank: step.samples if step else 0}
+            sizes = list(coordinator.poll(number, own_size, "to fetch its next batch").values())
             if not any(sizes):
                 return
             if not all(sizes):

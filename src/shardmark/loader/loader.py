@@ -69,7 +69,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         self._sharded = sharded
         self._endless: bool = is_stream and dataset._node.endless
         self._loop = Loop(self._endless)
-        weakref.finalize(self, self._loop.close_steps)  # at exit, too
+        weakref.finalize(self, self._loop.close)  # at exit, too
 
     @property
     def epoch(self) -> int:

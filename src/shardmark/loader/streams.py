@@ -8,11 +8,14 @@ from shardmark.checkpoint.state import State
 from shardmark.errors import DataError
 from shardmark.loader import explain
 from shardmark.loader.adapter import LoaderAdapter
+from shardmark.order.sequence import PieceQueue, walk
 from shardmark.order.topology import Topology
 from shardmark.runtime.adapter import Iteration, Step
 from shardmark.runtime.delivery import Delivery, Ending
 from shardmark.runtime.recipe_adapter import RecipeAdapter
 from shardmark.runtime.runs import RunBuffer
+
+_NOTABLE_REPEATS = 1.25
 
 
 class StreamAdapter(RecipeAdapter, LoaderAdapter):
@@ -21,23 +24,22 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
 
     def explain(self, state: State) -> dict[str, Any]:
         self.prepare(state)
-        lanes = self._lanes_to_read(state, self._ending(has_peers=self.settings.rank.group is not None))
+        lanes = self._lanes_to_read(state, self._topology(state), has_peers=self.settings.rank.group is not None)
         return explain.stream(self.recipe, state, self.settings, lanes)
 
     def steps(self, iteration: Iteration) -> Generator[Step, None, None]:
         state, rank = iteration.state, self.settings.rank.rank
-        topology = self._topology(state)
-        ending = self._ending(has_peers=iteration.coordinator is not None)
+        topology, has_peers = self._topology(state), iteration.coordinator is not None
         all_counts = state.lane_counts()
-        counts = {lane: all_counts[lane] for lane in self._lanes_to_read(state, ending)}
-        for message in self._warnings(state, counts):
+        counts = {lane: all_counts[lane] for lane in self._lanes_to_read(state, topology, has_peers)}
+        for message in self._warnings(state, topology, counts):
             iteration.reports.warn_once(message)
         self.warn_at_start(iteration.reports)
 
         iteration.owned_lanes = [lane for lane in counts if topology.owner(lane) == rank]
         batches_are_runs = self.settings.batch_size == state.run and state.position % state.run == 0
         runs = RunBuffer(iteration.executor, state, counts, iteration.reports, self.recipe.policies, batches_are_runs)
-        yield from Delivery(iteration, runs, topology, rank, self.settings).steps(ending)
+        yield from Delivery(iteration, runs, topology, rank, self.settings).steps(self._ending(has_peers))
 
         faults = (totals.faults for cursor in iteration.last_cursors.values() for totals in cursor.totals.values())
         if not any(state.ends.values()) and any(faults):
@@ -45,19 +47,24 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
         self.warn_at_end(state, iteration.reports)
 
     def _topology(self, state: State) -> Topology:
-        return Topology(state.lanes, state.run, self.settings.rank.world_size, self.settings.batch_size, state.position)
+        _, world_size, group = self.settings.rank
+        return Topology(state.lanes, state.run, world_size, self.settings.batch_size, state.position, group is not None)
 
     def _ending(self, has_peers: bool) -> Ending:
         if self.recipe.described.endless:
             return Ending.NEVER
         return Ending.VOTING if has_peers else Ending.LOOKING
 
-    def _lanes_to_read(self, state: State, ending: Ending) -> list[int]:
-        if ending is Ending.LOOKING:
+    def _lanes_to_read(self, state: State, topology: Topology, has_peers: bool) -> list[int]:
+        if self._ending(has_peers) is Ending.LOOKING:
             return list(range(state.lanes))
-        return self._topology(state).lanes_of(self.settings.rank.rank)
+        if has_peers or not topology.hands_over:
+            return topology.lanes_of(self.settings.rank.rank)
+        # A peek reads for itself what it would have been handed.
+        step = PieceQueue(walk(state.lane_counts(), state.run, {}, lambda lane, turn: None)).take(topology.step_size)
+        return sorted({piece.lane for piece in topology.batches(step, {})[self.settings.rank.rank]})
 
-    def _warnings(self, state: State, counts: dict[int, int]) -> Iterator[str]:
+    def _warnings(self, state: State, topology: Topology, counts: dict[int, int]) -> Iterator[str]:
         """``counts`` has the lanes that this rank reads."""
         _, world_size, group = self.settings.rank
         if world_size > 1 and not self.recipe.described.endless and group is None:
@@ -65,8 +72,8 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
                 f"Without a process group, each of the {world_size} ranks reads all of a finite stream, to end it in "
                 "step. Call torch.distributed.init_process_group first, or use repeat(None)."
             )
-        elif not self._topology(state).divides and len(counts) * world_size > state.lanes:
-            yield _repeated_reads(self._topology(state), len(counts))
+        elif group is None and len(counts) * world_size > _NOTABLE_REPEATS * state.lanes:
+            yield _repeated_reads(topology, len(counts))
         if self.settings.num_workers > len(counts):
             yield (
                 f"This rank has {len(counts)} lanes, so of its {self.settings.num_workers} workers some idle. "
@@ -93,7 +100,7 @@ def _repeated_reads(topology: Topology, lanes_read: int) -> str:
     nearest = min(divisors, key=lambda size: (abs(size - world_size), size))
     return (
         f"{world_size} ranks with batch_size={topology.batch_size} do not divide {lanes} lanes with runs of {run}, "
-        f"so the data is read {lanes_read * world_size / lanes:.3g} times over. The order is kept. The "
-        f"nearest topology that reads it once: {nearest} ranks "
-        f"with batch_size={max(1, round(topology.batch_size / run)) * run}; or start a run with other lanes=."
+        f"so the data is read {lanes_read * world_size / lanes:.3g} times over. The order is kept. To read it "
+        f"once, call torch.distributed.init_process_group first, or use {nearest} ranks "
+        f"with batch_size={max(1, round(topology.batch_size / run)) * run}."
     )

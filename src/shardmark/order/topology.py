@@ -1,13 +1,16 @@
-"""Which rank reads which lanes, and which rank gets which samples of a step. It never changes what a step holds."""
+"""Which rank reads which lanes, and which rank gets which samples of a step. It never changes what a step holds.
+
+Lane ``i`` is read by rank ``i % world_size``. A rank keeps its own samples of a step, and what it has too many of goes
+to the ranks that lack some. Ranks that cannot hand samples over share lanes instead, in the cheaper of two ways.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from shardmark.order.sequence import Piece, PieceQueue, count_samples
 
 LANES_PER_RANK = 8
-"""The default. It lets a job halve, or grow up to eightfold, with each lane still on one rank."""
+"""The default. A job that loses ranks then has nearly the same number of lanes on each of the others."""
 
 
 def batches_in_order(step: Sequence[Piece], world_size: int, batch_size: int) -> list[list[Piece]]:
@@ -20,67 +23,77 @@ def batches_in_order(step: Sequence[Piece], world_size: int, batch_size: int) ->
     return [batches[rank % len(batches)] for rank in range(world_size)]
 
 
-@dataclass(frozen=True)
 class Topology:
     """A world size and a batch size, laid over lanes and runs from ``position`` on."""
 
-    lanes: int
-    run: int
-    world_size: int
-    batch_size: int
-    position: int = 0
+    def __init__(
+        self, lanes: int, run: int, world_size: int, batch_size: int, position: int = 0, hands_over: bool = False
+    ) -> None:
+        self.lanes = lanes
+        self.run = run
+        self.world_size = world_size
+        self.batch_size = batch_size
+        self.hands_over = hands_over
+        self.step_size = world_size * batch_size
+        self.divides = world_size == 1 or (lanes % world_size == 0 and batch_size % run == 0)
+        """Whether each rank can fill its batches from its own lanes, while none is dry."""
 
-    @property
-    def divides(self) -> bool:
-        """Whether each rank can fill its batches from lanes that no other rank reads."""
-        return self.world_size == 1 or (self.lanes % self.world_size == 0 and self.batch_size % self.run == 0)
-
-    @property
-    def step_size(self) -> int:
-        return self.world_size * self.batch_size
+        self._position = position
+        self._period = math.gcd(self.step_size, lanes * run)  # after which a rank's batches fall on the same samples
+        # The first way to share: all ranks read the lanes that are left when each has as many as the others.
+        self._first_shared = lanes if hands_over or self.divides else lanes - lanes % world_size
+        # The second: ranks take the batches in order, and each reads the lanes that its batches touch.
+        self._in_order = False
+        if not hands_over and not self.divides:
+            touched = sum(self._touches(0, lane) for lane in range(lanes))
+            self._in_order = batch_size % run != 0 or touched <= lanes // world_size + lanes % world_size
 
     def owner(self, lane: int) -> int:
         """The one reader of a lane that speaks for it."""
-        if self.divides:
-            return lane % self.world_size
-        return self._offset(lane) // self.batch_size
+        return self._offset(lane) // self.batch_size if self._in_order else lane % self.world_size
 
     def reads(self, rank: int, lane: int) -> bool:
-        """Whether a rank gets samples of a lane while no lane is dry."""
-        if self.divides:
-            return lane % self.world_size == rank
-        after_batch_start = (self._offset(lane) - rank * self.batch_size) % self._period
-        starts_in_batch = after_batch_start < self.batch_size
-        reaches_into_batch = after_batch_start + self.run > self._period
-        return starts_in_batch or reaches_into_batch
+        if self._in_order:
+            return self._touches(rank, lane)
+        return lane % self.world_size == rank or lane >= self._first_shared
 
     def lanes_of(self, rank: int) -> list[int]:
         return [lane for lane in range(self.lanes) if self.reads(rank, lane)]
 
     def batches(self, step: Sequence[Piece], ends: Mapping[int, int]) -> list[list[Piece]]:
-        """Each rank's batch. Ranks keep to their own lanes, and what one has too much goes to those that lack."""
+        """Each rank's batch."""
         if self.world_size == 1:
             return [list(step)]
         last = step[-1]
         in_short_runs = last.lane in ends and last.stop > ends[last.lane] // self.run * self.run
-        if not self.divides or in_short_runs or count_samples(step) < self.step_size:
+        if self._in_order or in_short_runs or count_samples(step) < self.step_size:
             return batches_in_order(step, self.world_size, self.batch_size)
 
-        own: list[list[Piece]] = [[] for _ in range(self.world_size)]
+        batches: list[list[Piece]] = [[] for _ in range(self.world_size)]
+        room = [self.batch_size] * self.world_size
+        spare: list[Piece] = []
         for piece in step:
-            own[piece.lane % self.world_size].append(piece)
-        if not ends:
-            return own
-        queues = [PieceQueue(pieces) for pieces in own]
-        batches = [queue.take(self.batch_size) for queue in queues]
-        spare = PieceQueue(piece for queue in queues for piece in queue.rest())
-        return [batch + spare.take(self.batch_size - count_samples(batch)) for batch in batches]
+            lane, start, stop = piece
+            rank = lane % self.world_size
+            kept = min(room[rank], stop - start) if lane < self._first_shared else 0
+            room[rank] -= kept
+            if kept:
+                batches[rank].append(piece if kept == stop - start else Piece(lane, start, start + kept))
+            if kept < stop - start:
+                spare.append(Piece(lane, start + kept, stop))
+        if spare:
+            queue = PieceQueue(sorted(spare, key=lambda piece: piece.lane % self.world_size))
+            for batch, lacking in zip(batches, room):
+                batch += queue.take(lacking)
+        return batches
 
-    @property
-    def _period(self) -> int:
-        """A rank's batches fall on the same samples of a turn again and again, this far apart."""
-        return math.gcd(self.step_size, self.lanes * self.run)
+    def _touches(self, rank: int, lane: int) -> bool:
+        """Whether a rank that takes its batches in order gets samples of a lane, while no lane is dry."""
+        after_batch_start = (self._offset(lane) - rank * self.batch_size) % self._period
+        starts_in_batch = after_batch_start < self.batch_size
+        reaches_into_batch = after_batch_start + self.run > self._period
+        return starts_in_batch or reaches_into_batch
 
     def _offset(self, lane: int) -> int:
-        """Where within that period the lane's runs begin."""
-        return (lane * self.run - self.position) % self._period
+        """Where within the period the lane's runs begin."""
+        return (lane * self.run - self._position) % self._period

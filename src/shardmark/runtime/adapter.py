@@ -55,6 +55,7 @@ class Iteration:
     executor: Executor
     reports: Reports
     coordinator: Coordinator | None = None
+    plan: Any = None  # the adapter's record of what the other ranks count on, which a retry gets back
     # The adapter sets the rest.
     owned_lanes: list[int] = field(default_factory=list)  # whose cursors the other ranks need from this one
     last_cursors: dict[int, LaneCursor] = field(default_factory=dict)  # at the end

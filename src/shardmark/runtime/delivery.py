@@ -1,15 +1,21 @@
-"""From the runs of lanes to one rank's batches, in the one order."""
+"""From the runs of lanes to one rank's batches, in the one order.
 
+Steps are planned a little ahead. A rank sends off what others lack of a step when it plans it, and not when it is due.
+"""
+
+from collections import deque
 from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardmark.order.sequence import Piece, PieceQueue, count_samples, walk
+from shardmark.order.sequence import Piece, PieceQueue, count_samples, samples_before, walk
 from shardmark.order.topology import Topology
 from shardmark.pipeline.origins import Tag
 from shardmark.runtime.adapter import Iteration, Settings, Step
-from shardmark.runtime.jobs import Run
 from shardmark.runtime.runs import RunBuffer
+
+STEPS_AHEAD = 3
 
 
 class Ending(Enum):
@@ -18,6 +24,34 @@ class Ending(Enum):
     NEVER = auto()  # the stream is endless
     LOOKING = auto()  # it reads every lane itself
     VOTING = auto()  # the lane's owner says so
+
+
+class _Part(NamedTuple):
+    """The samples of a piece, or the batch that they are."""
+
+    payload: Any
+    is_collated: bool
+    tags: list[Tag]
+
+
+@dataclass
+class _PlannedStep:
+    position: int
+    pieces: list[Piece]  # of all ranks
+    samples: int
+    own: list[Piece]
+    to_give: dict[int, list[Piece]]  # by receiver, until they are sent
+    received: dict[Piece, _Part] = field(default_factory=dict)
+
+
+class Plan:
+    """What the other ranks already count on. It outlives an exception, so that a retry takes up the same plan."""
+
+    def __init__(self, iteration: Iteration, owned_lanes: list[int]) -> None:
+        self.first_counts = iteration.state.lane_counts()
+        self.live_lanes = [lane for lane in owned_lanes if lane not in iteration.state.ends]
+        self.told = self.heard = -1  # turns
+        self.steps: deque[_PlannedStep] = deque()
 
 
 class Delivery:
@@ -32,30 +66,37 @@ class Delivery:
         self._topology = topology
         self._rank = rank
         self._settings = settings
-        self._counts = self._state.lane_counts()
-        self._live_owned = [
-            lane for lane in self._counts if topology.owner(lane) == rank and lane not in self._state.ends
-        ]
-        self._told = self._heard = -1  # turns
+        self._coordinator = iteration.coordinator if topology.hands_over else None
+        if self._coordinator is None or iteration.plan is None:
+            iteration.plan = Plan(iteration, iteration.owned_lanes)
+        self._agreed: Plan = iteration.plan
+        self._dropped: list[Piece] = []  # by drop_last
 
     def steps(self, ending: Ending) -> Generator[Step, None, None]:
-        state, topology = self._state, self._topology
-        order = PieceQueue(walk(self._counts, state.run, state.ends, self._probe(ending)))
+        state, planned = self._state, self._agreed.steps
+        if self._coordinator and (ending is Ending.VOTING or not self._topology.divides):
+            self._coordinator.open_courier()
+        self._forget_delivered()
+        start = planned[-1].position + planned[-1].samples if planned else state.known
+        counts = samples_before(start, range(state.lanes), state.run, state.ends)
+        order = PieceQueue(walk(counts, state.run, state.ends, self._probe(ending)))
         self._catch_up(order)
-        while pieces := order.take(topology.step_size):
-            samples = count_samples(pieces)
-            if samples < topology.step_size and self._settings.drop_last:
-                self._runs.release(pieces)
-                break
-            batches = topology.batches(pieces, state.ends)
-            if ending is Ending.VOTING and (state.ends or not topology.divides):
-                self._hand_over(batches)
-            batch, tags = self._assemble(batches[self._rank])
-            padding = topology.step_size - samples if topology.world_size > 1 else 0
-            yield Step(batch, tags, samples, samples, padding, self._runs.release(pieces))
-        used = [lane for lane in self._counts if lane in self._runs and state.ends[lane]]
+
+        position = state.position
+        while step := self._plan_from(position, order):
+            batch, tags = self._assemble(step)
+            padding = self._topology.step_size - step.samples if self._topology.world_size > 1 else 0
+            position += step.samples
+            yield Step(batch, tags, step.samples, step.samples, padding, self._runs.release(step.pieces))
+            self._forget_delivered()
+        used = [lane for lane in range(state.lanes) if lane in self._runs and state.ends[lane]]
         self._iteration.last_cursors = self._runs.finish(used)
         self._iteration.is_idle = self._runs.is_idle
+
+    def _forget_delivered(self) -> None:
+        planned = self._agreed.steps
+        while planned and planned[0].position < self._state.position:
+            planned.popleft()
 
     def _catch_up(self, order: PieceQueue) -> None:
         """After a seek, pass over the samples up to the position, to learn which lanes run dry on the way."""
@@ -63,6 +104,71 @@ class Delivery:
         while passed := order.take(min(self._topology.step_size, state.position - state.known)):
             state.cursors.update(self._runs.release(passed))
             state.known += count_samples(passed)
+
+    def _plan_from(self, position: int, order: PieceQueue) -> _PlannedStep | None:
+        """Plan the step at a position and, if samples change hands, some more. None at the end."""
+        planned, step_size = self._agreed.steps, self._topology.step_size
+        changes_hands = self._coordinator and (self._state.ends or not self._topology.divides)
+        horizon = position + (STEPS_AHEAD * step_size if changes_hands else 0)
+        for earlier in planned:  # which has something left to give only after a failure
+            self._give(earlier)
+        while (start := planned[-1].position + planned[-1].samples if planned else position) <= horizon:
+            pieces = order.take(step_size)
+            if not pieces:
+                break
+            if count_samples(pieces) < step_size and self._settings.drop_last:
+                self._dropped = pieces
+                break
+            planned.append(self._plan(start, pieces))
+            self._give(planned[-1])
+        step = next((each for each in planned if each.position == position), None)
+        if step is None:
+            self._runs.release(self._dropped)
+        return step
+
+    def _plan(self, position: int, pieces: list[Piece]) -> _PlannedStep:
+        topology = self._topology
+        batches = topology.batches(pieces, self._state.ends)
+        to_give: dict[int, list[Piece]] = {}
+        if self._coordinator and (self._state.ends or not topology.divides):
+            for rank, batch in enumerate(batches):
+                for piece in batch:
+                    if piece.lane in self._runs and rank != self._rank:
+                        to_give.setdefault(rank, []).append(piece)
+        return _PlannedStep(position, pieces, count_samples(pieces), batches[self._rank], to_give)
+
+    def _give(self, step: _PlannedStep) -> None:
+        for receiver in list(step.to_give):
+            assert self._coordinator
+            parts = {piece: self._own_part(piece) for piece in step.to_give[receiver]}
+            self._coordinator.give(receiver, step.position, parts)
+            del step.to_give[receiver]
+
+    def _own_part(self, piece: Piece) -> _Part:
+        run = self._runs.holding(piece)
+        if run.is_collated:
+            return _Part(run.payload, True, run.tags)
+        within = slice(piece.start - run.start, piece.stop - run.start)
+        return _Part(run.payload[within], False, run.tags[within])
+
+    def _part(self, step: _PlannedStep, piece: Piece) -> _Part:
+        if piece.lane in self._runs:
+            return self._own_part(piece)
+        if piece not in step.received:
+            assert self._coordinator
+            step.received |= self._coordinator.receive(self._topology.owner(piece.lane), step.position)
+        return step.received[piece]
+
+    def _assemble(self, step: _PlannedStep) -> tuple[Any, list[Tag]]:
+        samples, tags = [], []
+        for piece in step.own:
+            part = self._part(step, piece)
+            if part.is_collated:  # the batch is this one run
+                return part.payload, part.tags
+            samples += part.payload
+            tags += part.tags
+        first = step.own[0]
+        return self._settings.collator(samples, self._state.epoch, first.lane, first.start), tags
 
     def _probe(self, ending: Ending) -> Callable[[int, int], None]:
         if ending is Ending.NEVER:
@@ -80,50 +186,16 @@ class Delivery:
 
     def _vote(self, lane: int, turn: int) -> None:
         """Tell one turn ahead, so that nobody waits for a rank that is less than a turn behind."""
-        if turn <= self._heard:
+        plan = self._agreed
+        if turn <= plan.heard:
             return
-        coordinator = self._iteration.coordinator
-        assert coordinator
-        for untold in range(max(turn, self._told + 1), turn + 2):
-            due = [own for own in self._live_owned if self._counts[own] < (untold + 1) * self._state.run]
+        assert self._coordinator
+        for untold in range(max(turn, plan.told + 1), turn + 2):
+            due = [own for own in plan.live_lanes if plan.first_counts[own] < (untold + 1) * self._state.run]
             ends = {own: end for own in due if (end := self._end_within(own, untold))}
-            self._live_owned = [own for own in self._live_owned if own not in ends]
-            coordinator.tell(ends)
-        self._told = turn + 1
-        self._heard = turn
-        for dry_lane, end in coordinator.hear("to say which of its lanes are dry").items():
+            self._coordinator.tell(ends)
+            plan.live_lanes = [own for own in plan.live_lanes if own not in ends]
+            plan.told = untold
+        for dry_lane, end in self._coordinator.hear("to say which of its lanes are dry").items():
             self._state.end_lane(dry_lane, *end)
-
-    def _hand_over(self, batches: list[list[Piece]]) -> None:
-        """Give this rank's runs to the ranks that need them and do not read their lanes."""
-        coordinator, topology = self._iteration.coordinator, self._topology
-        assert coordinator
-        wanted = {}
-        for rank, batch in enumerate(batches):
-            for piece in batch:
-                if not topology.reads(rank, piece.lane) and topology.owner(piece.lane) == self._rank:
-                    wanted[self._key(piece)] = piece
-        for key, piece in wanted.items():
-            coordinator.give(key, self._runs.holding(piece))
-
-    def _key(self, piece: Piece) -> str:
-        return f"{piece.lane}/{piece.start // self._state.run}"
-
-    def _run_of(self, piece: Piece) -> Run:
-        if piece.lane in self._runs:
-            return self._runs.holding(piece)
-        assert self._iteration.coordinator
-        run: Run = self._iteration.coordinator.receive(self._key(piece), self._topology.owner(piece.lane))
-        return run
-
-    def _assemble(self, pieces: list[Piece]) -> tuple[Any, list[Tag]]:
-        samples, tags = [], []
-        for piece in pieces:
-            run = self._run_of(piece)
-            if run.is_collated:  # the batch is this one run
-                return run.payload, run.tags
-            within = slice(piece.start - run.start, piece.stop - run.start)
-            samples += run.payload[within]
-            tags += run.tags[within]
-        first = pieces[0]
-        return self._settings.collator(samples, self._state.epoch, first.lane, first.start), tags
+        plan.heard = turn

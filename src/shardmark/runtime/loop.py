@@ -3,6 +3,7 @@
 An adapter decides what that is. The loop holds nothing of its owner, so that dropping a loader stops its workers.
 """
 
+import os
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -36,6 +37,14 @@ class LastStep(NamedTuple):
     adapter: DatasetAdapter
 
 
+class _Together(NamedTuple):
+    """An iteration that has a coordinator, and what must stay the same for a retry to take it up again."""
+
+    iteration: Iteration
+    moves: int
+    settings: tuple[object, ...]
+
+
 class Loop:
     def __init__(self, endless: bool) -> None:
         self.progress = Progress(endless)
@@ -43,12 +52,15 @@ class Loop:
         self.last: LastStep | None = None  # without its batch
         self.workers: WorkerPool | None = None
         self._peers: Peers | None = None
+        self._together: _Together | None = None
+        self._has_failed = False  # and the other ranks are waiting for a retry
         self._steps: Generator[Step, None, None] | None = None  # of the iteration that is under way
         self._ticket = 0  # of the one call of ``batches`` that may go on
         self._next_epoch: int | None = None
+        self._pid = os.getpid()  # of the process that has met the other ranks
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("last", "workers", "_peers", "_steps"))
+        return vars(self) | dict.fromkeys(("last", "workers", "_peers", "_together", "_steps"))
 
     @property
     def is_running(self) -> bool:
@@ -69,9 +81,10 @@ class Loop:
                 if not hooks.follows_moves:
                     break
             raise RuntimeError(hooks.overtaken)
-        except Exception:
+        except Exception as error:
             if ticket == self._ticket:
                 self.progress.interrupt()
+                self._report_failure(error)
             raise
         finally:
             if ticket == self._ticket:
@@ -79,7 +92,7 @@ class Loop:
 
     def peek(self, adapter: DatasetAdapter, state: State, executor: Executor) -> Step | None:
         """The step that follows a copy of the state. It involves no other rank."""
-        with closing(_cleaning_up(adapter, Iteration(state, executor, self.reports), None)) as steps:
+        with closing(_releasing_workers(adapter, Iteration(state, executor, self.reports))) as steps:
             step = next(steps, None)
         if step is not None:
             self.last = LastStep(step._replace(batch=None), adapter)
@@ -98,36 +111,60 @@ class Loop:
 
     def collect_cursors(self, state: State | None) -> None:
         """Add to a state what the other ranks have published."""
-        if self._peers and state:
+        if self._peers and self._peers.exchange and state:
             self._peers.exchange.collect(state)
 
     def stop(self) -> None:
         """End the iteration that is under way. Its loop, if it is still used, starts another."""
-        self.close_steps()
+        self._close_steps()
+        if not self._has_failed:
+            self._leave(finished=False)
         epoch, self._next_epoch = self._next_epoch, None
         if epoch is not None:
             self.progress.set_epoch(epoch)
 
-    def close_steps(self) -> None:
+    def close(self) -> None:
+        """There will be no retry."""
+        self._close_steps()
+        if os.getpid() == self._pid:  # and not in a fork that has inherited it
+            self._leave(finished=False)
+
+    def _close_steps(self) -> None:
         steps, self._steps = self._steps, None
         if steps:
             steps.close()
 
+    def _leave(self, finished: bool) -> None:
+        together, self._together = self._together, None
+        self._has_failed = False
+        if together and together.iteration.coordinator:
+            self._publish(together.iteration)
+            together.iteration.coordinator.close(finished)
+
+    def _report_failure(self, error: Exception) -> None:
+        if self._together and (coordinator := self._together.iteration.coordinator):
+            self._has_failed = True
+            coordinator.report_failure(f"it failed with {summary(error)}")
+
+    def _publish(self, iteration: Iteration) -> None:
+        if self._peers and self._peers.exchange and iteration.owned_lanes:
+            self._peers.exchange.publish(iteration.state, iteration.owned_lanes)
+
     def _until_moved(self, ticket: int, hooks: Hooks) -> Generator[Any, None, bool]:
         """Returns whether the epoch has ended."""
         progress, asked_at = self.progress, time.perf_counter()
-        self.close_steps()
+        self._close_steps()
         adapter, moves = hooks.make_adapter(), progress.moves
         iteration = self._start(adapter)
         state = iteration.state
         steps_per_turn = max(1, state.lanes * state.run // adapter.step_size(state))
-        self._steps = _cleaning_up(adapter, iteration, self._peers)
+        self._steps = _releasing_workers(adapter, iteration)
 
         for step, is_last in _marking_last(self._steps, hooks.looks_ahead):
             batch = hooks.finish_batch(step, is_last)  # first, so that a batch on which it fails is not lost
             progress.deliver(step.advance, step.cursors)
-            if self._peers and iteration.owned_lanes and state.step % steps_per_turn == 0:
-                self._peers.exchange.publish(state, iteration.owned_lanes)
+            if self._peers and state.step % steps_per_turn == 0:
+                self._publish(iteration)
             self.last = LastStep(Step(None, *step[1:]), adapter)
             self.reports.wait_seconds += time.perf_counter() - asked_at
             yield batch
@@ -135,41 +172,52 @@ class Loop:
                 return False
             asked_at = time.perf_counter()
         progress.finish(iteration.last_cursors)
+        self._leave(finished=True)
         return True
 
     def _start(self, adapter: DatasetAdapter) -> Iteration:
-        settings = adapter.settings
         state = self.progress.fix(adapter.fresh)
         adapter.prepare(state)
-        coordinator = None
-        if settings.rank.group is None:
+        iteration = Iteration(state, self._executor(adapter, state), self.reports)
+        self._meet(adapter, iteration)
+        return iteration
+
+    def _executor(self, adapter: DatasetAdapter, state: State) -> Executor:
+        if not adapter.settings.num_workers:
+            return InlineExecutor(adapter.work)
+        if self.workers is None or not adapter.settings.persistent_workers:
+            self.workers = WorkerPool(adapter, state, self.reports, adapter.settings.persistent_workers)
+        return self.workers
+
+    def _meet(self, adapter: DatasetAdapter, iteration: Iteration) -> None:
+        """Give an iteration its coordinator: that of the failed one which it takes up again, or a new one."""
+        rank, failed = adapter.settings.rank, self._together if self._has_failed else None
+        together = _Together(
+            iteration, self.progress.moves, (rank, adapter.settings.batch_size, adapter.settings.drop_last)
+        )
+        coordinator = failed and failed.iteration.coordinator
+        if failed and coordinator and failed[1:] == together[1:] and coordinator.try_again():
+            iteration.coordinator, iteration.plan = coordinator, failed.iteration.plan
+            self._together, self._has_failed = together, False
+            return
+        self._leave(finished=False)
+        if rank.group is None:
             self._peers = None
-        else:
-            if self._peers is None or self._peers.rank != settings.rank:
-                self._peers = Peers(settings.rank)
-            coordinator = self._peers.start_iteration(adapter.agreement(state), settings.timeout or RANK_TIMEOUT)
-        if not settings.num_workers:
-            return Iteration(state, InlineExecutor(adapter.work), self.reports, coordinator)
-        if self.workers is None or not settings.persistent_workers:
-            self.workers = WorkerPool(adapter, state, self.reports, settings.persistent_workers)
-        return Iteration(state, self.workers, self.reports, coordinator)
+            return
+        if self._peers is None or self._peers.rank != rank:
+            self._peers = Peers(rank)
+        timeout = adapter.settings.timeout or RANK_TIMEOUT
+        iteration.coordinator = self._peers.start_iteration(adapter.agreement(iteration.state), timeout)
+        self._together, self._pid = together, os.getpid()
 
 
-def _cleaning_up(adapter: DatasetAdapter, iteration: Iteration, peers: Peers | None) -> Generator[Step, None, None]:
-    """The adapter's steps. However they end, the workers and the other ranks learn of it."""
-    reason, finished = "", False
+def _releasing_workers(adapter: DatasetAdapter, iteration: Iteration) -> Generator[Step, None, None]:
+    finished = False
     try:
         yield from adapter.steps(iteration)
         finished = True
-    except Exception as error:
-        reason = f"it failed with {summary(error)}"
-        raise
     finally:
         iteration.executor.release(finished and iteration.is_idle)
-        if peers and iteration.owned_lanes:
-            peers.exchange.publish(iteration.state, iteration.owned_lanes)
-        if iteration.coordinator:
-            iteration.coordinator.close(reason, finished)
 
 
 def _marking_last(steps: Iterator[Step], looks_ahead: bool) -> Iterator[tuple[Step, bool]]:
