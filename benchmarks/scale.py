@@ -17,13 +17,11 @@ import corpus  # noqa: E402
 import numpy as np  # noqa: E402
 import peers  # noqa: E402
 import psutil  # noqa: E402
-import torch.distributed as dist  # noqa: E402
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset  # noqa: E402
 from shardmark.checkpoint.encoding import dump_state, parse_state  # noqa: E402
-from shardmark.distributed.exchange import CursorExchange  # noqa: E402
-from shardmark.distributed.ranks import DataRank  # noqa: E402
-from shardmark.order.deal import Deal, default_spread  # noqa: E402
+from shardmark.order.deal import default_spread  # noqa: E402
+from shardmark.order.layout import Layout, Spread  # noqa: E402
 from shardmark.order.sequence import samples_before  # noqa: E402
 from shardmark.order.topology import Topology  # noqa: E402
 from shardmark.storage import files  # noqa: E402
@@ -33,19 +31,20 @@ SIZES = np.random.default_rng(0).lognormal(np.log(20e6), 0.3, FILES).astype(int)
 
 
 def plan(world_size):
-    """Seconds for one rank to fingerprint the listing and find its spans; the largest lane over the mean."""
+    """Seconds for one rank to fingerprint the listing and find its places; the extreme lanes over the mean."""
     listing = [files.File(f"data/part-{i:05d}.parquet", {}, size=size) for i, size in enumerate(SIZES)]
     lanes, began = 8 * world_size, time.perf_counter()
     files.describe_files(listing)
-    deal = Deal(SIZES, FILES * GROUPS, lanes, default_spread(lanes, True), seed=0)
+    spread = default_spread(lanes, True)
+    layout = Layout(SIZES, np.mean(SIZES) / GROUPS, lanes, Spread(spread, spread), seed=0, tolerance=0.03)
     samples_before(10**9, range(lanes), 8, {})
-
-    def spans(lane):
-        return [span for place in deal.places(lane) for span in deal.spans(place)]
-
-    own = [spans(lane) for lane in Topology(lanes, 8, world_size, 8).lanes_of(world_size - 1)]
+    own = [layout.places(lane) for lane in Topology(lanes, 8, world_size, 8).lanes_of(world_size - 1)]
     seconds = time.perf_counter() - began
-    loads = [sum(SIZES[s.file] * len(s.cut(GROUPS)) / GROUPS for s in spans(lane)) for lane in range(lanes)]
+
+    def load(place):
+        return SIZES[place.span.file] * len(place.span.cut(GROUPS)) / GROUPS * (place.share[1] - place.share[0])
+
+    loads = [sum(map(load, layout.places(lane))) for lane in range(lanes)]
     assert len(own) == 8
     return seconds, min(loads) / np.mean(loads), max(loads) / np.mean(loads)
 
@@ -58,21 +57,10 @@ def one_rank(data, world_size):
         requests = HUB.set()["requests"]
         sum(1 for _ in islice(batches, 8 * 125))
         memory = psutil.Process().memory_info().rss - before
-    state, store = parse_state(loader.state_dict()), dist.HashStore()
+    state = parse_state(loader.state_dict())
     own = list(state.cursors.values())
     state.cursors = {lane: own[lane // world_size] for lane in range(state.lanes)}
-    exchanges = [CursorExchange(store, DataRank(rank, world_size)) for rank in range(world_size)]
-    for rank, exchange in enumerate(exchanges):
-        for _ in range(3):
-            exchange.publish(state, list(range(rank, state.lanes, world_size)))
-    left = len(store.get("recent/0"))
-    size = len(json.dumps(dump_state(state)))
-    state.cursors = {lane: state.cursors[lane] for lane in range(0, state.lanes, world_size)}
-    began = time.perf_counter()
-    exchanges[0].collect(state)
-    dump_state(state)
-    assert len(state.cursors) == state.lanes
-    return requests, memory, size, left, time.perf_counter() - began
+    return requests, memory, len(json.dumps(dump_state(state)))
 
 
 def main():
@@ -92,14 +80,12 @@ def main():
     print(f"Looking the files up took {time.perf_counter() - began:.1f} s and {looked.total()} requests.")
     for world_size in (8, 64, 1024):
         seconds, least, most = plan(world_size)
-        requests, memory, size, left, saving = in_child(one_rank, data, world_size)
+        requests, memory, size = in_child(one_rank, data, world_size)
         column = {
             "Planning, a rank": f"{seconds:.2f} s",
             "Smallest and largest lane, over the mean": f"{least:.3f}, {most:.3f}",
             "State": f"{size / 1e3:,.0f} KB",
             "Memory above the start, a rank": f"{memory / 1e6:,.0f} MB",
-            "Newest cursors in the store, a rank": f"{left} B",
-            "One `state_dict()` reads": f"{left * world_size / 1e3:,.0f} KB, {saving * 1e3:.1f} ms",
             "File requests up to the 8th batch, a rank": f"{requests['file']}",
             "The same, the whole job": f"{requests['file'] * world_size:,}",
             "API requests beyond `load_dataset`'s, a rank": f"{(looked + requests).total() - requests['file']}",

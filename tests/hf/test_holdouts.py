@@ -1,12 +1,14 @@
 """``skip``, ``take`` and ``add_column`` deep in a chain: datasets' own rows, without running the chain in each lane."""
 
 import warnings
+from itertools import islice
 
 import pytest
 from datasets import concatenate_datasets, interleave_datasets
-from support import Tally, ids, row, save, stream, write
+from datasets.iterable_dataset import BufferShuffledExamplesIterable
+from support import Tally, ids, resumed, row, save, saved, stream, write
 
-from shardmark import StatefulDataLoader, StatefulIterableDataset
+from shardmark import StatefulDataLoader, StatefulIterableDataset, StateMismatchError
 from shardmark.testing import assert_resumes
 
 SIZES = [900, 40, 1500, 333]
@@ -40,6 +42,22 @@ def test_a_holdout_is_that_of_datasets_and_stays_apart(tmp_path, kind, how):
         assert sorted(each["id"] for each in other) == sorted(expected)
         calls.read()
     assert not set(held_out) & set(rest)
+
+
+def test_a_holdout_that_datasets_picks_differently_at_a_resume_is_refused(tmp_path, monkeypatch):
+    def make():
+        return StatefulDataLoader(stream(tmp_path).shuffle(seed=0, buffer_size=90).skip(50), 16)
+
+    write(tmp_path, SIZES)
+    ids(first := make(), 9)
+    assert ids(resumed(make(), saved(first)), 1)
+    for name in ("__iter__", "_iter_arrow"):  # as a release that shuffles in another way
+        method = getattr(BufferShuffledExamplesIterable, name)
+        monkeypatch.setattr(
+            BufferShuffledExamplesIterable, name, lambda self, method=method: islice(method(self), 1, None)
+        )
+    with pytest.raises(StateMismatchError, match="picks other rows"):
+        ids(resumed(make(), saved(first)))
 
 
 def test_holdouts_of_holdouts_in_a_file_with_blank_lines_and_many_pieces(tmp_path):

@@ -143,7 +143,10 @@ def _own_address(store: Any) -> tuple[socket.AddressFamily, str, str]:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     host = getattr(store, "host", None) or socket.gethostname()
-    family, _, _, _, target = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))  # IPv4 first
+    try:
+        family, _, _, _, target = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))  # IPv4 first
+    except socket.gaierror:  # a machine without a known name can only be a job by itself
+        return socket.AF_INET, "127.0.0.1", "127.0.0.1"
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(target)  # this only picks a route, and sends nothing
         own = probe.getsockname()[0]

@@ -1,7 +1,7 @@
 """A shuffled source in order 2. It reads all open places at the pace of their sizes, so that they end together.
 
 Each row gets a time. A place is open for a stretch of the pass, its pieces divide that by their sizes, and the rows
-of a piece lie evenly over its part, in a random order. The lane's stream is its rows by time, so a time is its cursor.
+of a piece lie evenly over its part. The lane's stream is its rows by time, so a time is its cursor.
 """
 
 import heapq
@@ -40,8 +40,10 @@ class ByProgress(PlaceReader[TimeCursor]):
 
     cursor_type = TimeCursor
 
-    def __init__(self, source: Source, spread: Spread, needs_equal_lanes: bool, window: int, is_fine: bool) -> None:
-        super().__init__(source, spread, needs_equal_lanes)
+    def __init__(
+        self, source: Source, spread: Spread, needs_equal_lanes: bool, scatters: bool, window: int, is_fine: bool
+    ) -> None:
+        super().__init__(source, spread, needs_equal_lanes, scatters)
         self._sorts = is_fine or window < _TURN_ROWS // 2
         self._turn_rows = _TURN_ROWS if self._sorts else window
         self._block_rows = _FINE_ROWS if is_fine else self._turn_rows

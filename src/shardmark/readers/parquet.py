@@ -5,7 +5,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, starmap
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import pyarrow.parquet as pq
 from shardmark.checkpoint.cursor import require
 from shardmark.errors import DataError, summary
 from shardmark.order.seeds import derive_seed, digest, permutation
-from shardmark.pipeline.block import no_rows
+from shardmark.pipeline.block import Block, no_rows
 from shardmark.pipeline.node import Blocks
 from shardmark.readers.parquet_footers import CORRUPT, Footers
 from shardmark.readers.parquet_groups import WHOLE_GROUP_BYTES, GroupDecoder, GroupRows, Selection
@@ -123,15 +124,18 @@ class ParquetReader(Reader[int]):
         with self._decoder(reading) as decoder:
             total = sum(group.size for group in own)
             done = 0
+
+            def as_piece(shift: int, block: Block, row: int) -> FilePiece:
+                nonlocal done
+                piece_start, done = done * FULL // total, shift + row
+                return FilePiece.of(block, piece_start, done * FULL // total)
+
             for batch in decoder.batches(own):
-                piece_start = done * FULL // total
-                done += sum(group.size for group in batch)
-                if done * FULL // total <= start:
-                    continue
-                for block, row in decoder.decode(batch):
-                    piece_stop = (done - (batch[-1].stop - row)) * FULL // total
-                    yield FilePiece.of(block, piece_start, piece_stop)
-                    piece_start = piece_stop
+                after = done + sum(group.size for group in batch)
+                if after * FULL // total > start:
+                    # Without a loop variable, which would keep a piece alive beside its shuffled copy.
+                    yield from starmap(partial(as_piece, after - batch[-1].stop), decoder.decode(batch))
+                done = after
 
     @contextmanager
     def _decoder(self, reading: Reading) -> Iterator[GroupDecoder]:

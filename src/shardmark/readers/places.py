@@ -1,6 +1,6 @@
 """What both ways of reading a source in order 2 share: its layout, and a lane's rows of one place."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shardmark.checkpoint.state import Fingerprint
 from shardmark.order.layout import EVERY_ROW, Layout, Place, Spread
 from shardmark.order.seeds import GOLDEN, derive_seed, permutation
-from shardmark.pipeline.block import Block
+from shardmark.pipeline.block import Block, join
 from shardmark.pipeline.context import ReadAhead
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Node
@@ -37,9 +37,11 @@ class PlaceReader(Node[C]):
     """Reads the files of a ``Source`` in order 2. That is its input in the tree, and is never opened.
 
     ``needs_equal_lanes`` where a longer lane does more than end later: before a repeat, or an interleave's stop.
+    Under a shuffle, a piece starts at a random row and wraps around. ``scatters`` permutes it, which costs a copy.
     """
 
-    def __init__(self, source: Source, spread: Spread, needs_equal_lanes: bool) -> None:
+    def __init__(self, source: Source, spread: Spread, needs_equal_lanes: bool, scatters: bool = False) -> None:
+        self._scatters = scatters
         self.source = source
         self.policy = source.policy
         self.spread = spread
@@ -63,25 +65,31 @@ class PlaceReader(Node[C]):
         return sum(not place.opens for place in places) if lane.shuffling else 1
 
     def read_place(self, lane: Lane, layout: Layout, place: Place, start: int) -> Iterator[Loaded]:
-        """From the piece that holds ``start`` on. If the lane is shuffled, so are the rows of each piece."""
-        reader, file = self.source.reader, place.span.file
-        reading = reader.reading(lane, place.span, self.source.bounds(file))
-        tee: Tee[FilePiece] = Tee()
-        if place.share != EVERY_ROW:
+        """From the piece that holds ``start`` on."""
+        reading = self.source.reader.reading(lane, place.span, self.source.bounds(place.span.file))
+        pieces_from = partial(self.source.reader.pieces, reading)
+        if place.share == EVERY_ROW:
+            pieces: Iterator[FilePiece] = filter(lambda piece: piece.stop > start, pieces_from(start))
+        else:
             shares = (lane.share(index) for index in lane.neighbours())
             key = id(self), lane.key, place.number
-            tee = lane.context.share(key, lambda: Tee(layout.count_sharers(place, list(shares))))
-        pieces = TeeReader(tee, start, partial(reader.pieces, reading, start))
+            tee: Tee[FilePiece] = lane.context.share(key, lambda: Tee(layout.count_sharers(place, list(shares))))
+            pieces = _through(TeeReader(tee, start, partial(pieces_from, start)), pieces_from, start)
+        return map(partial(self._load, lane, place), pieces)
 
-        def load(position: int) -> Iterator[Loaded]:
-            while piece := pieces.item_at(position, partial(reader.pieces, reading, position)):
-                block = self.source.select(file, piece.load(self._own_rows(lane, place, piece)))
-                if piece.skips and not place.share[0]:
-                    block = Block(block.data, block.tags, block.skips + piece.skips, block.features)
-                position = piece.stop
-                yield Loaded(block, piece.start, piece.stop)
-
-        return load(start)
+    def _load(self, lane: Lane, place: Place, piece: FilePiece) -> Loaded:
+        seed = derive_seed(self._seed(lane), place.number, piece.start)
+        own = None if place.share == EVERY_ROW else _stride(piece.rows, place.share, seed)
+        if lane.shuffling and (self._scatters or own is not None):
+            block = piece.load(permutation(piece.rows, seed) if own is None else own[permutation(len(own), seed)])
+        else:
+            block = piece.load(own)
+            if lane.shuffling and (first := seed % max(1, len(block))):
+                block = join([block.cut(first, len(block)), block.cut(0, first)])
+        block = self.source.select(place.span.file, block)
+        if piece.skips and not place.share[0]:  # the lane with a place's first share counts its faults
+            block = Block(block.data, block.tags, block.skips + piece.skips, block.features)
+        return Loaded(block, piece.start, piece.stop)
 
     def read_ahead(self, lane: Lane, items: Iterator[T]) -> ReadAhead[T]:
         return ReadAhead(items, lane.context, self.source.threads)
@@ -89,12 +97,16 @@ class PlaceReader(Node[C]):
     def _seed(self, lane: Lane) -> int | None:
         return lane.shuffling and derive_seed(lane.shuffling.seed, lane.key)
 
-    def _own_rows(self, lane: Lane, place: Place, piece: FilePiece) -> NDArray[np.intp] | None:
-        """None for all, as they are."""
-        pass_seed = self._seed(lane)
-        seed = derive_seed(pass_seed, place.number, piece.start)
-        if place.share == EVERY_ROW:
-            return None if pass_seed is None else permutation(piece.rows, seed)
-        spots = ((np.arange(piece.rows, dtype=np.uint64) * GOLDEN + np.uint64(seed)) >> np.uint64(11)) / 2.0**53
-        own = np.flatnonzero((spots >= place.share[0]) & (spots < place.share[1]))  # an even stride for any fraction
-        return own if pass_seed is None else own[permutation(len(own), seed)]
+
+def _stride(rows: int, share: tuple[float, float], seed: int) -> NDArray[np.intp]:
+    """An even stride for any fraction of so many rows."""
+    spots = ((np.arange(rows, dtype=np.uint64) * GOLDEN + np.uint64(seed)) >> np.uint64(11)) / 2.0**53
+    return np.flatnonzero((spots >= share[0]) & (spots < share[1]))
+
+
+def _through(
+    tee: TeeReader[FilePiece], pieces_from: Callable[[int], Iterator[FilePiece]], position: int
+) -> Iterator[FilePiece]:
+    while piece := tee.item_at(position, partial(pieces_from, position)):
+        position = piece.stop
+        yield piece

@@ -114,6 +114,11 @@ class Source(Node[SourceCursor]):
         """The mean size of the parts that are best read whole, or None if those are the files."""
         return self.nbytes / self.units if self.units and self.reader.access() == "seeking" else None
 
+    @property
+    def holdout_digest(self) -> int:
+        rows = [sorted((file, sorted(rows)) for file, rows in each.rows.items()) for each in self._selections]
+        return derive_seed(rows) >> 16
+
     def bounds(self, file: int) -> Bounds:
         bounds = self.extent.bounds(file)
         for selection in self._selections:

@@ -122,7 +122,8 @@ def _reading(source: Source, above: Above) -> AnyNode:
     if above.shuffling is None:
         return InOrder(source, Spread(), above.needs_equal_lanes)
     window = above.shuffling.buffer_size if above.feeds_shuffle else 0
-    return ByProgress(source, _spread(source, above), above.needs_equal_lanes, window, above.needs_progress)
+    scatters = is_small(source.nbytes)
+    return ByProgress(source, _spread(source, above), above.needs_equal_lanes, scatters, window, above.needs_progress)
 
 
 def _spread(source: Source, above: Above) -> Spread:

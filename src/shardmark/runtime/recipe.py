@@ -7,7 +7,9 @@ from dataclasses import replace
 from typing import Literal
 
 from shardmark.checkpoint.cursor import START, Bookmark, parse_cursor, require
+from shardmark.checkpoint.fingerprint import branch_name
 from shardmark.checkpoint.state import LaneCursor, State
+from shardmark.errors import StateMismatchError
 from shardmark.pipeline.context import ProcessContext
 from shardmark.pipeline.lane import FaultPolicy, Lane
 from shardmark.pipeline.node import AnyNode
@@ -80,6 +82,8 @@ class Recipe:
                 source.prepare(replace(lane, branch=name, source=number), state.findings.get(name))
                 if source.rows != ALL_ROWS:
                     state.findings[name] = list(source.extent)
+                if source.holdouts:
+                    _note_holdout(state, name, source.holdout_digest)
             self.root = _arranged(root, state, Planner(lane, root, self._lanes_are_pinned))
         self._arranged_for = state.order, state.lanes, dict(state.teams), dict(state.findings)
 
@@ -117,6 +121,14 @@ class Recipe:
 
 def _sources(root: AnyNode) -> list[tuple[str, Source]]:
     return [(name, node) for name, node in root.nodes() if isinstance(node, Source)]
+
+
+def _note_holdout(state: State, branch: str, digest: int) -> None:
+    if state.findings.setdefault(branch_name(branch, "held out"), [digest]) != [digest]:
+        raise StateMismatchError(
+            "skip or take picks other rows than when the state was saved, as it may in another release of datasets. "
+            "Use the release that the run began with."
+        )
 
 
 def _arranged(root: AnyNode, state: State, planner: Planner | None) -> AnyNode:
