@@ -14,9 +14,11 @@ import os
 import random
 import signal
 import socket
+import sys
 import tempfile
 import warnings
 from collections import Counter
+from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -106,8 +108,9 @@ def run_leg(stream, state, chance, check, counts):
             state = message[1] if chance.random() < 0.4 else state
             workers = [worker for process in ranks for worker in psutil.Process(process.pid).children()]
             if workers and chance.random() < 0.08:
-                chance.choice(workers).kill()
-                counts["workers"] += 1
+                with suppress(psutil.NoSuchProcess):  # its epoch has just ended
+                    chance.choice(workers).kill()
+                    counts["workers"] += 1
             pipe.send(None)
         chance.choice(ranks).kill()
         counts["trainers"] += 1
@@ -151,6 +154,7 @@ def main():
     while counts.total() < args.kills:
         at = json.loads(state)["epoch"], json.loads(state)["position"]
         state = run_leg(stream, state, chance, check, counts)
+        print(f"{counts.total()} kills", end="\r", file=sys.stderr)
     served = HUB.set()
     print(
         f"{counts['trainers']} trainers and {counts['workers']} workers killed, {served['faults']} faults in "

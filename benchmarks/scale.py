@@ -33,13 +33,13 @@ SIZES = np.random.default_rng(0).lognormal(np.log(20e6), 0.3, FILES).astype(int)
 def plan(world_size):
     """Seconds for one rank to fingerprint the listing and find its places; the extreme lanes over the mean."""
     listing = [files.File(f"data/part-{i:05d}.parquet", {}, size=size) for i, size in enumerate(SIZES)]
-    lanes, began = 8 * world_size, time.perf_counter()
+    lanes, began = 8 * world_size, time.process_time()
     files.describe_files(listing)
     spread = default_spread(lanes, True)
     layout = Layout(SIZES, np.mean(SIZES) / GROUPS, lanes, Spread(spread, spread), seed=0, tolerance=0.03)
     samples_before(10**9, range(lanes), 8, {})
     own = [layout.places(lane) for lane in Topology(lanes, 8, world_size, 8).lanes_of(world_size - 1)]
-    seconds = time.perf_counter() - began
+    seconds = time.process_time() - began
 
     def load(place):
         return SIZES[place.span.file] * len(place.span.cut(GROUPS)) / GROUPS * (place.share[1] - place.share[0])
@@ -82,7 +82,7 @@ def main():
         seconds, least, most = plan(world_size)
         requests, memory, size = in_child(one_rank, data, world_size)
         column = {
-            "Planning, a rank": f"{seconds:.2f} s",
+            "Planning, a rank, in processor time": f"{seconds:.2f} s",
             "Smallest and largest lane, over the mean": f"{least:.3f}, {most:.3f}",
             "State": f"{size / 1e3:,.0f} KB",
             "Memory above the start, a rank": f"{memory / 1e6:,.0f} MB",

@@ -112,7 +112,7 @@ class Source(Node[SourceCursor]):
     @property
     def unit_bytes(self) -> float | None:
         """The mean size of the parts that are best read whole, or None if those are the files."""
-        return self.nbytes / self.units if self.units and self.reader.access() == "seeking" else None
+        return self.nbytes / self.units if self.nbytes and self.units and self.reader.access() == "seeking" else None
 
     @property
     def holdout_digest(self) -> int:
