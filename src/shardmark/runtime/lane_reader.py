@@ -1,12 +1,12 @@
 """Reads one lane of a recipe in runs: it seeks to its cursor, fast-forwards, and keeps its totals."""
 
 import copy
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import msgspec
+from torch.utils.data import get_worker_info
 
 from shardmark.checkpoint.cursor import START, Bookmark, parse_cursor
 from shardmark.checkpoint.state import LaneCursor, Totals
@@ -43,7 +43,9 @@ class LaneReader:
         block = self._take(lane.run)
         collate = collate if len(block) == lane.run else None
         payload = collate(lane, block, start) if collate else lane.rows(block)
-        bookmark = msgspec.to_builtins(self._samples.bookmark())  # plain lists pickle several times faster
+        bookmark: object = self._samples.bookmark()
+        if get_worker_info():
+            bookmark = msgspec.to_builtins(bookmark)  # plain lists pickle several times faster
         cursor = LaneCursor(self._count, bookmark, self._totals, self._reweighting.first_draws)
         notices = lane.context.take_notices()
         return Run(lane.index, start, len(block), payload, bool(collate), block.tags, cursor, block.skips, notices)
@@ -71,7 +73,7 @@ class LaneReader:
 
     def _credit_rows(self, block: Block) -> None:
         plain_rows = [tag >> PASS_SHIFT for tag in block.tags if isinstance(tag, int)]
-        credits = [(key, rows, 0) for key, rows in Counter(plain_rows).items()]
+        credits = [(key, plain_rows.count(key), 0) for key in set(plain_rows)]
         if len(plain_rows) < len(block):
             traces = (tag for tag in block.tags if not isinstance(tag, int))
             credits += [(code >> PASS_SHIFT, rows, tokens) for each in traces for code, rows, tokens in each.credits]
