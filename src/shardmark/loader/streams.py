@@ -1,6 +1,5 @@
 """The adapter of our own recipes. It decides which lanes a rank reads, and warns where that will be slow."""
 
-import math
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ from shardmark.errors import DataError
 from shardmark.loader import explain
 from shardmark.loader.adapter import LoaderAdapter
 from shardmark.order.sequence import PieceQueue, walk
-from shardmark.order.topology import Topology
+from shardmark.order.topology import Topology, divisors
 from shardmark.runtime.adapter import Iteration, Step
 from shardmark.runtime.delivery import Delivery, Ending
 from shardmark.runtime.recipe_adapter import RecipeAdapter
@@ -95,9 +94,7 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
 
 def _repeated_reads(topology: Topology, lanes_read: int) -> str:
     lanes, run, world_size = topology.lanes, topology.run, topology.world_size
-    small_divisors = [size for size in range(1, math.isqrt(lanes) + 1) if lanes % size == 0]
-    divisors = small_divisors + [lanes // size for size in small_divisors]
-    nearest = min(divisors, key=lambda size: (abs(size - world_size), size))
+    nearest = min(divisors(lanes), key=lambda size: (abs(size - world_size), size))
     return (
         f"{world_size} ranks with batch_size={topology.batch_size} do not divide {lanes} lanes with runs of {run}, "
         f"so the data is read {lanes_read * world_size / lanes:.3g} times over. The order is kept. To read it "

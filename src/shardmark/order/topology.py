@@ -13,6 +13,12 @@ LANES_PER_RANK = 8
 """The default. A job that loses ranks then has nearly the same number of lanes on each of the others."""
 
 
+def divisors(lanes: int) -> set[int]:
+    """The numbers of ranks, or of teams, among which so many lanes divide evenly."""
+    small = {size for size in range(1, math.isqrt(lanes) + 1) if lanes % size == 0}
+    return small | {lanes // size for size in small}
+
+
 def batches_in_order(step: Sequence[Piece], world_size: int, batch_size: int) -> list[list[Piece]]:
     """Give each rank the next batch. On several ranks, a short step is filled up at its end with repeats."""
     if world_size == 1:

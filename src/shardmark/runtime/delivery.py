@@ -47,9 +47,9 @@ class _PlannedStep:
 class Plan:
     """What the other ranks already count on. It outlives an exception, so that a retry takes up the same plan."""
 
-    def __init__(self, iteration: Iteration, owned_lanes: list[int]) -> None:
+    def __init__(self, iteration: Iteration) -> None:
         self.first_counts = iteration.state.lane_counts()
-        self.live_lanes = [lane for lane in owned_lanes if lane not in iteration.state.ends]
+        self.live_lanes = [lane for lane in iteration.owned_lanes if lane not in iteration.state.ends]
         self.told = self.heard = -1  # turns
         self.steps: deque[_PlannedStep] = deque()
 
@@ -68,7 +68,7 @@ class Delivery:
         self._settings = settings
         self._coordinator = iteration.coordinator if topology.hands_over else None
         if self._coordinator is None or iteration.plan is None:
-            iteration.plan = Plan(iteration, iteration.owned_lanes)
+            iteration.plan = Plan(iteration)
         self._agreed: Plan = iteration.plan
         self._dropped: list[Piece] = []  # by drop_last
 
@@ -93,6 +93,10 @@ class Delivery:
         self._iteration.last_cursors = self._runs.finish(used)
         self._iteration.is_idle = self._runs.is_idle
 
+    @property
+    def _samples_change_hands(self) -> bool:
+        return bool(self._coordinator and (self._state.ends or not self._topology.divides))
+
     def _forget_delivered(self) -> None:
         planned = self._agreed.steps
         while planned and planned[0].position < self._state.position:
@@ -108,8 +112,7 @@ class Delivery:
     def _plan_from(self, position: int, order: PieceQueue) -> _PlannedStep | None:
         """Plan the step at a position and, if samples change hands, some more. None at the end."""
         planned, step_size = self._agreed.steps, self._topology.step_size
-        changes_hands = self._coordinator and (self._state.ends or not self._topology.divides)
-        horizon = position + (STEPS_AHEAD * step_size if changes_hands else 0)
+        horizon = position + (STEPS_AHEAD * step_size if self._samples_change_hands else 0)
         for earlier in planned:  # which has something left to give only after a failure
             self._give(earlier)
         while (start := planned[-1].position + planned[-1].samples if planned else position) <= horizon:
@@ -127,10 +130,9 @@ class Delivery:
         return step
 
     def _plan(self, position: int, pieces: list[Piece]) -> _PlannedStep:
-        topology = self._topology
-        batches = topology.batches(pieces, self._state.ends)
+        batches = self._topology.batches(pieces, self._state.ends)
         to_give: dict[int, list[Piece]] = {}
-        if self._coordinator and (self._state.ends or not topology.divides):
+        if self._samples_change_hands:
             for rank, batch in enumerate(batches):
                 for piece in batch:
                     if piece.lane in self._runs and rank != self._rank:

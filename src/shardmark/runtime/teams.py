@@ -14,7 +14,7 @@ import numpy as np
 
 from shardmark.errors import DataError, FetchError
 from shardmark.order.deal import Span
-from shardmark.order.topology import LANES_PER_RANK
+from shardmark.order.topology import LANES_PER_RANK, divisors
 from shardmark.pipeline.block import Block, content_bytes
 from shardmark.pipeline.lane import Lane, Shuffling
 from shardmark.pipeline.node import AnyNode
@@ -68,7 +68,7 @@ def has_sizes(source: Source) -> bool:
 
 
 def largest_divisor(lanes: int, limit: float) -> int:
-    return max(each for each in _divisors(lanes) if each <= max(1, limit))
+    return max(each for each in divisors(lanes) if each <= max(1, limit))
 
 
 def teams_for_source(source: Source, lanes: int, shuffling: Shuffling | None) -> int:
@@ -217,9 +217,3 @@ def _at_most(size: Size, rows: int) -> Size:
 
 def _are_alike(values: list[float]) -> bool:
     return not values or bool(np.std(values) <= _MOST_VARIATION * np.mean(values))
-
-
-def _divisors(number: int) -> Iterator[int]:
-    for low in range(1, math.isqrt(number) + 1):
-        if number % low == 0:
-            yield from (low, number // low)
