@@ -37,7 +37,15 @@ def _serve(root, pipe):
     pipe.send(hub.env)
     while True:
         vars(hub).update(pipe.recv())
-        pipe.send({"requests": hub.requests, "bytes": hub.bytes, "faults": hub.injected})
+        pipe.send(
+            {
+                "requests": hub.requests,
+                "bytes": hub.bytes,
+                "faults": hub.injected,
+                "rationed": hub.rationed,
+                "refused": hub.refused,
+            }
+        )
         hub.forget()
 
 

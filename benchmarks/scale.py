@@ -17,6 +17,7 @@ import corpus  # noqa: E402
 import numpy as np  # noqa: E402
 import peers  # noqa: E402
 import psutil  # noqa: E402
+import shapes  # noqa: E402
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset  # noqa: E402
 from shardmark.checkpoint.encoding import dump_state, parse_state  # noqa: E402
@@ -32,7 +33,7 @@ SIZES = np.random.default_rng(0).lognormal(np.log(20e6), 0.3, FILES).astype(int)
 
 def plan(world_size):
     """Seconds for one rank to fingerprint the listing and find its places; the extreme lanes over the mean."""
-    listing = [files.File(f"data/part-{i:05d}.parquet", {}, size=size) for i, size in enumerate(SIZES)]
+    listing = [files.File(f"data/part-{i:05d}.parquet", {}, store=None, size=size) for i, size in enumerate(SIZES)]
     lanes, began = 8 * world_size, time.process_time()
     files.describe_files(listing)
     spread = default_spread(lanes, True)
@@ -54,7 +55,7 @@ def one_rank(data, world_size):
     HUB.set()
     with closing(iter(loader)) as batches:
         sum(1 for _ in islice(batches, 8))
-        requests = HUB.set()["requests"]
+        requests = HUB.set()["rationed"]
         sum(1 for _ in islice(batches, 8 * 125))
         memory = psutil.Process().memory_info().rss - before
     state = parse_state(loader.state_dict())
@@ -70,13 +71,21 @@ def main():
         for number in range(FILES):
             (folder / "data" / f"{number // 1000:02d}").mkdir(parents=True, exist_ok=True)
             (folder / "data" / f"{number // 1000:02d}" / f"part-{number:05d}.parquet").symlink_to(one)
-    began, stream = time.perf_counter(), peers.stream("org/many")
+    print("60,000 parquet files:")
+    measure("org/many")
+    in_child(shapes.build, ROOT / "org", "small-zstd")
+    print("60,000 zstd files, for which the rows on planning and lanes do not hold:")
+    measure("org/small-zstd")
+
+
+def measure(repo):
+    began, stream = time.perf_counter(), peers.stream(repo)
     listed = HUB.set()["requests"]
     print(f"load_dataset took {time.perf_counter() - began:.0f} s and made these requests: {dict(listed)}")
     data, rows = StatefulIterableDataset(stream).shuffle().repeat(None), {}
     began = time.perf_counter()
     data.state_dict()  # looks the files up, here, since a fork would lose the listings that load_dataset left
-    looked = HUB.set()["requests"]
+    looked = HUB.set()["rationed"]
     print(f"Looking the files up took {time.perf_counter() - began:.1f} s and {looked.total()} requests.")
     for world_size in (8, 64, 1024):
         seconds, least, most = plan(world_size)
@@ -86,9 +95,9 @@ def main():
             "Smallest and largest lane, over the mean": f"{least:.3f}, {most:.3f}",
             "State": f"{size / 1e3:,.0f} KB",
             "Memory above the start, a rank": f"{memory / 1e6:,.0f} MB",
-            "File requests up to the 8th batch, a rank": f"{requests['file']}",
-            "The same, the whole job": f"{requests['file'] * world_size:,}",
-            "API requests beyond `load_dataset`'s, a rank": f"{(looked + requests).total() - requests['file']}",
+            "Resolver requests up to the 8th batch, a rank": f"{requests['resolvers']}",
+            "The same, the whole job": f"{requests['resolvers'] * world_size:,}",
+            "API requests beyond `load_dataset`'s, a rank": f"{(looked + requests)['api']}",
         }
         for title, cell in column.items():
             rows.setdefault(title, []).append(cell)

@@ -1,11 +1,13 @@
 """A read-only stand-in for the Hugging Face Hub on 127.0.0.1, which is also a plain web server.
 
 ``root/org/name/...`` is the dataset repo ``org/name``, and ``/files/...`` serves ``root`` as any web server would.
+As on the real Hub, a file's URL leads to a rationed resolver, which redirects to a signed address that expires.
 Put ``hub.env`` in the environment before importing datasets, then set ``datasets.config.USE_PARQUET_EXPORT = False``.
 """
 
 import hashlib
 import json
+import math
 import random
 import re
 import shutil
@@ -15,7 +17,7 @@ from collections import Counter
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qs, quote, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
 
 _REPO = r"(\w[\w.-]*/\w[\w.-]*)"
 _API = re.compile(rf"/api/datasets/{_REPO}(?:/(revision|tree|paths-info)/([^/]+)/?(.*))?")
@@ -24,6 +26,14 @@ _FILE = re.compile(rf"/datasets/{_REPO}/(resolve)/([^/]+)/(.+)")
 
 def _digest(value):
     return hashlib.sha1(repr(value).encode(), usedforsecurity=False).hexdigest()
+
+
+def _digest_of_file(path):
+    digest = hashlib.sha1(usedforsecurity=False)
+    with path.open("rb") as file:
+        while part := file.read(1 << 20):
+            digest.update(part)
+    return digest.hexdigest()
 
 
 class Hub(ThreadingHTTPServer):
@@ -50,14 +60,22 @@ class Hub(ThreadingHTTPServer):
         self.script = []  # faults for the next file requests: a status, "cut", "shift", "stall", "drop" or None
         self.faults, self.rate, self.random = [], 0.0, random.Random(0)  # then these, for that share of requests
         self.token = None  # if set, every repo is private
-        self.cdn = None  # another Hub, to which downloads are redirected
+        self.signs = True  # or else the resolver gives the bytes itself, as it does for small files
+        self.cdn = self  # the Hub that serves the signed addresses, under another host name
+        self.lifetime, self.signature = 3600, 0  # an address lasts so many seconds, or until the signature is changed
+        self.quota, self.quota_seconds = {}, 300  # requests in each window, for "api" and for "resolvers"
+        self._window, self._used = time.monotonic(), Counter()
         self.frozen = False  # whether listings are made only once
         self.page, self.ranges = 1000, True
         self.forget()
 
     def forget(self):
-        """``requests`` and ``bytes`` count by kind: info, tree, paths-info, head, card, file, other."""
+        """``requests`` and ``bytes`` count by kind: info, tree, paths-info, head, card, redirect, file, other.
+
+        ``rationed`` counts by quota, and ``refused`` those that were over it.
+        """
         self.requests, self.bytes, self.injected = Counter(), Counter(), 0
+        self.rationed, self.refused = Counter(), 0
         self.log = []  # method, path, Range, Authorization
 
     def keep(self, repo):
@@ -78,11 +96,23 @@ class Hub(ThreadingHTTPServer):
             if path.is_dir():
                 entries[name] = {"type": "directory", "path": name, "size": 0, "oid": _digest(name)}
                 continue
-            key = path.resolve(), stat.st_size, stat.st_mtime_ns
+            key = stat.st_ino, stat.st_size, stat.st_mtime_ns
             if key not in self._blobs:
-                self._blobs[key] = hashlib.sha1(path.read_bytes(), usedforsecurity=False).hexdigest()
+                self._blobs[key] = _digest_of_file(path)
             entries[name] = {"type": "file", "path": name, "size": stat.st_size, "oid": self._blobs[key]}
         return _digest((folder.name, entries)), entries
+
+    def ration(self, quota):
+        """Count one request against a quota, and return the seconds to wait if it is over that."""
+        with self.lock:
+            if time.monotonic() >= self._window + self.quota_seconds:
+                self._window, self._used = time.monotonic(), Counter()
+            if self._used[quota] >= self.quota.get(quota, math.inf):
+                self.refused += 1
+                return math.ceil(self._window + self.quota_seconds - time.monotonic())
+            self._used[quota] += 1
+            self.rationed[quota] += 1
+            return None
 
     def admit(self, kind, entry):
         """Count one request, and return the fault it is due, if any."""
@@ -117,6 +147,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.kind = "other" if not match else action if action in ("tree", "paths-info") else "info"
         if action == "resolve" or plain:
             self.kind = "head" if self.command == "HEAD" else "card" if path == "README.md" else "file"
+        if action == "resolve" and self.kind == "file" and hub.signs:
+            self.kind = "redirect"
         token = self.headers.get("Authorization")
         self.fault = hub.admit(self.kind, (self.command, self.path, self.headers.get("Range"), token))
         time.sleep(hub.stall_seconds if self.fault == "stall" else hub.latency)
@@ -126,10 +158,15 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(self.fault, int):
             limit = {"RateLimit": f'"resolvers";r=0;t={hub.reset_seconds}'} if self.fault == 429 else {}
             return self._reply(self.fault, b"injected fault", limit)
+        quota = "resolvers" if action == "resolve" else "api"
+        if match and (wait := hub.ration(quota)) is not None:
+            return self._reply(429, b"over the quota", {"RateLimit": f'"{quota}";r=0;t={wait}'})
+        if plain and self._is_refused(parse_qs(url.query)):
+            return self._reply(403, b"expired", {})
         if plain:
             file = (hub.root / unquote(url.path.removeprefix("/files/"))).resolve()
             inside = file.is_relative_to(hub.root.resolve()) and file.is_file()
-            return self._file(file, {}) if inside else self._reply(404, b"", {})
+            return self._file(file, {"ETag": f'"{file.stat().st_mtime_ns:x}"'}) if inside else self._reply(404, b"", {})
         if hub.token and token != f"Bearer {hub.token}":
             return self._reply(401, b"", {"X-Error-Code": "RepoNotFound"})
         if not match or not (hub.root / repo).is_dir():
@@ -151,12 +188,28 @@ class _Handler(BaseHTTPRequestHandler):
         if action != "resolve" or found != "file":
             return self._missing("EntryNotFound", commit)
         headers = {"ETag": f'"{entries[path]["oid"]}"', "X-Repo-Commit": commit}
-        if hub.cdn and self.kind == "file":
-            there = quote((folder / path).relative_to(hub.root).as_posix())
-            return self._reply(302, b"", headers | {"Location": f"{hub.cdn.url}/files/{there}?Signature=signed"})
+        if hub.signs and path != "README.md":
+            return self._redirect(folder / path, entries[path], commit)
         return self._file(folder / path, headers)
 
     do_HEAD = do_POST = do_GET
+
+    def _redirect(self, file, entry, commit):
+        """An address that is asked for with a range holds for that range alone."""
+        hub = self.server
+        there = f"http://localhost:{hub.cdn.server_port}/files/{quote(file.relative_to(hub.root).as_posix())}"
+        query = {"Expires": time.time() + hub.lifetime, "Signature": f"signed{hub.cdn.signature}"}
+        query |= {"Range": self.headers["Range"]} if "Range" in self.headers else {}
+        linked = {"X-Repo-Commit": commit, "X-Linked-Etag": f'"{entry["oid"]}"', "X-Linked-Size": str(entry["size"])}
+        self._reply(302, b"", linked | {"Location": f"{there}?{urlencode(query)}"})
+
+    def _is_refused(self, query):
+        if "Signature" not in query:
+            return False
+        is_current = (
+            query["Signature"] == [f"signed{self.server.signature}"] and float(query["Expires"][0]) > time.time()
+        )
+        return not is_current or query.get("Range", [self.headers.get("Range")]) != [self.headers.get("Range")]
 
     def _tree(self, url, entries, prefix):
         deep = "recursive=true" in url.query.lower()

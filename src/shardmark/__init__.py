@@ -4,6 +4,7 @@ from shardmark.checkpoint.merge import merge_states
 from shardmark.dataset import StatefulIterableDataset, mix
 from shardmark.errors import DataError, StateMismatchError
 from shardmark.loader.loader import StatefulDataLoader
+from shardmark.loading import load_once
 from shardmark.pipeline.origins import Origin
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "StateMismatchError",
     "StatefulDataLoader",
     "StatefulIterableDataset",
+    "load_once",
     "merge_states",
     "mix",
 ]

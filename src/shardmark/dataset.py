@@ -1,6 +1,7 @@
 """The recipe that users build: a stream, and what is done to it. Each method checks its arguments and adds a node."""
 
 import copy
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -29,6 +30,7 @@ from shardmark.stages.shuffle import Shuffle
 from shardmark.stages.tokenize import Tokenize
 from shardmark.stages.transform import Transform
 from shardmark.stages.transform_call import Call
+from shardmark.storage.cache import DiskCache
 
 Names = str | Sequence[str]
 
@@ -42,6 +44,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
     ``max_skipped`` bad rows and corrupt files an epoch. A read fails after ``retry_seconds`` without progress.
     Alone or in another loader it splits by worker, and by rank only when given ``rank`` and ``world_size``.
     A fresh run is in order 2, or with ``order=1`` in that of the first release. A loaded state keeps its own.
+    With ``cache_dir``, up to ``cache_size`` of what is fetched stays on disk, for all processes that name the folder.
     """
 
     _shared_epoch: "_SharedEpoch | None"
@@ -57,6 +60,8 @@ class StatefulIterableDataset(IterableDataset[Any]):
         max_skipped: int = 1000,
         retry_seconds: float = 600,
         order: Literal[1, 2] | None = None,
+        cache_dir: "str | os.PathLike[str] | None" = None,
+        cache_size: int | str = "100GB",
     ) -> None:
         if order not in (None, 1, 2):
             raise ValueError(f"order must be 1 or 2, not {order!r}.")
@@ -72,7 +77,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
         if isinstance(source, datasets.IterableDataset):
             self._rank = agreed("rank and world size", self._rank, node_split(source))
             policy = FaultPolicy(on_error == "skip", whole_number("max_skipped", max_skipped, 0), retry_seconds)
-            source = translate(source, policy)
+            source = translate(source, policy, None if cache_dir is None else DiskCache(cache_dir, cache_size))
         elif not isinstance(source, Node):
             pick = " Pick a split." if isinstance(source, Mapping) else ""
             raise TypeError(

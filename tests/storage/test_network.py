@@ -3,12 +3,10 @@
 import json
 import time
 
-import boto3
 import pytest
 from datasets import Features, load_dataset
 from hub import Hub
-from moto.server import ThreadedMotoServer
-from support import SCHEMA, free_port, ids, prose, resumed, row, save, saved, stream, take, write
+from support import SCHEMA, ids, prose, resumed, row, save, saved, stream, take, write
 from torchdata.stateful_dataloader import StatefulDataLoader as TorchdataLoader
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, StateMismatchError
@@ -87,10 +85,13 @@ def test_requests_are_frugal(hub, repo, method, kind):
     data = StatefulIterableDataset(source, lanes=2)
     frugal = StatefulDataLoader(data, 20, num_workers=2, multiprocessing_context=method)
     frugal.peek()
-    assert sum(hub.requests.values()) == hub.requests["file"] <= 10
+    assert hub.rationed["api"] == 0
+    assert hub.rationed["resolvers"] <= hub.requests["file"] <= 10
     hub.forget()
     assert sorted(ids(frugal)) == list(range(4000))
-    assert sum(hub.requests.values()) == hub.requests["file"] <= 200 * (3 if kind == "parquet" else 1)
+    assert hub.rationed["api"] == 0
+    assert hub.rationed["resolvers"] <= 200
+    assert hub.requests["file"] <= 200 * (3 if kind == "parquet" else 1)
 
 
 def test_a_footer_is_fetched_once(hub, repo):
@@ -98,7 +99,7 @@ def test_a_footer_is_fetched_once(hub, repo):
     reading = loader(remote(repo))
     hub.forget()
     take(reading), take(reading)
-    assert sum(entry[2].endswith(f"-{size - 1}") for entry in hub.log) == 1
+    assert sum((entry[2] or "").endswith(f"-{size - 1}") for entry in hub.log) == 1
 
 
 def test_only_the_wanted_columns_are_fetched(hub, repo):
@@ -168,12 +169,6 @@ def test_a_new_commit_resumes_unless_the_files_changed(hub, repo):
     ]
 
 
-@pytest.fixture
-def web(hub):
-    with Hub(hub.root) as server:
-        yield server
-
-
 @pytest.mark.parametrize("kind", ["parquet", "jsonl", "jsonl.gz", "csv"])
 @pytest.mark.parametrize("ranges", [True, False])
 def test_a_plain_web_server(web, repo, kind, ranges, recwarn):
@@ -198,17 +193,6 @@ def test_a_file_that_changes_in_mid_run_is_noticed(web, repo):
     save(web.root / repo / "part-000.jsonl", list(map(row, range(300))))
     with pytest.raises(DataError, match=r"part-000\.jsonl: it had \d+ bytes"):
         take(reading)
-
-
-@pytest.fixture(scope="module")
-def bucket():
-    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
-    server.start()
-    url = f"http://127.0.0.1:{port}"
-    client = boto3.client("s3", "us-east-1", endpoint_url=url, aws_access_key_id="id", aws_secret_access_key="s3cret")
-    client.create_bucket(Bucket="corpus")
-    yield client, {"key": "id", "secret": "s3cret", "endpoint_url": url, "client_kwargs": {"region_name": "us-east-1"}}
-    server.stop()
 
 
 @pytest.mark.parametrize("kind", ["parquet", "jsonl", "jsonl.zst", "csv"])

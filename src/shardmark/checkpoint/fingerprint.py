@@ -4,7 +4,7 @@ The text of a fingerprint's lines is part of the state format.
 """
 
 from shardmark.checkpoint.state import Fingerprint, State
-from shardmark.errors import StateMismatchError
+from shardmark.errors import StateMismatchError, warn
 
 BRANCH_SEPARATOR = " > "
 
@@ -39,16 +39,26 @@ def check_same_recipe(saved: State, fresh: State) -> None:
     found += differences(option_lines(saved, fresh), option_lines(fresh, saved), "the state", "this loader")
 
     revisions = set()
+    were_uploaded_again = False
     for name in saved.contents.keys() & fresh.contents.keys():
         then, now = saved.contents[name], fresh.contents[name]
-        if then.kind == now.kind and then.digest != now.digest:
+        if then.kind != now.kind or then.digest == now.digest:
+            continue
+        if (then.are_hashes and now.are_hashes) or then.sample not in ("", now.sample):
             found.append(f"the files' contents were {then.digest} and are {now.digest}")
             revisions.add(then.commit)
+        else:
+            were_uploaded_again = True
     if found:
         pins = "".join(f" Pin the saved data with load_dataset(..., revision={each!r})." for each in revisions if each)
         raise StateMismatchError(
             f"The state was saved for other data or another recipe: {'; '.join(found)}.{pins} "
             "Restore what changed (an unseeded shuffle() changes at every start), or start without the state."
+        )
+    if were_uploaded_again:
+        warn(
+            "Some files were uploaded again since the state was saved, and their store does not tell whether the bytes "
+            "are the same. Their names and sizes are, so the run goes on."
         )
 
 

@@ -53,12 +53,14 @@ class WeightChange(msgspec.Struct, array_like=True):
     schedule: Schedule
 
 
-class Content(msgspec.Struct, array_like=True):
+class Content(msgspec.Struct, array_like=True, omit_defaults=True):
     """A digest of the ids that a store gives its files' contents, and the Hub commit that held them."""
 
     kind: str
     digest: str
     commit: str
+    sample: str = ""  # a digest of the first and last bytes of a few files
+    are_hashes: bool = True  # or else some ids are versions, which a new upload of the same bytes changes
 
 
 class State(msgspec.Struct, kw_only=True):
@@ -80,12 +82,14 @@ class State(msgspec.Struct, kw_only=True):
     # Format 2 adds the rest. These defaults are the migration from format 1.
     order: Literal[1, 2] = 1
     teams: dict[str, Annotated[int, msgspec.Meta(ge=1)]] = {}  # as how many lanes some nodes run
+    spreads: dict[str, Annotated[int, msgspec.Meta(ge=1)]] = {}  # how many open places of a source fit in memory
     dropped: dict[int, Count] = {}  # the tokens that each dry lane has dropped, if any
 
     def copy(self) -> "State":
         twin = copy.copy(self)
         twin.findings = dict(self.findings)
         twin.teams = dict(self.teams)
+        twin.spreads = dict(self.spreads)
         twin.ends = dict(self.ends)
         twin.dropped = dict(self.dropped)
         twin.cursors = dict(self.cursors)

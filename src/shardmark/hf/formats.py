@@ -7,6 +7,7 @@ from shardmark.pipeline.lane import FaultPolicy
 from shardmark.readers import jsonl, parquet
 from shardmark.readers.fallback import FallbackReader
 from shardmark.readers.reader import AnyReader, StreamFiles
+from shardmark.storage.cache import DiskCache
 
 READERS: list[type[AnyReader]] = [
     parquet.ParquetReader,
@@ -15,8 +16,8 @@ READERS: list[type[AnyReader]] = [
 """The first that takes a stream's files reads them. If none does, datasets reads them."""
 
 
-def reader_for(leaf: Step, policy: FaultPolicy) -> AnyReader:
-    fallback = FallbackReader(StreamShards(leaf), policy)
+def reader_for(leaf: Step, policy: FaultPolicy, cache: DiskCache | None) -> AnyReader:
+    fallback = FallbackReader(StreamShards(leaf), policy, cache)
     builder = tree.builder_of(leaf)
     if builder is None or not fallback.listing.locations:
         return fallback

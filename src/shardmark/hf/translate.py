@@ -30,14 +30,15 @@ from shardmark.stages.repeat import Repeat
 from shardmark.stages.shuffle import Shuffle
 from shardmark.stages.transform import Transform
 from shardmark.stages.transform_call import Call
+from shardmark.storage.cache import DiskCache
 
 _ROW_BY_ROW = (*tree.INVISIBLE, "Formatted", "SelectColumns", "Mapped", "Filtered")
 _RANDOM = ("BufferShuffled", "RandomlyCycling", "InterleavedShards")  # we give their rows in another order
 
 
-def translate(stream: IterableDataset, policy: FaultPolicy) -> AnyNode:
+def translate(stream: IterableDataset, policy: FaultPolicy, cache: DiskCache | None) -> AnyNode:
     top = tree.top_step(stream)
-    translator = _Translator(policy)
+    translator = _Translator(policy, cache)
     if kind_of(top) == "Formatted" and top.formatting and top.ex_iterable.iter_arrow:
         formatting = Formatting(top.features, top.formatting.format_type, True, top.token_per_repo_id, last=True)
         return Format(translator.node(top.ex_iterable), formatting)
@@ -49,6 +50,7 @@ class _Translator:
     """``shuffled`` says that datasets has permuted the files below, which we undo and then do in our own way."""
 
     policy: FaultPolicy
+    cache: DiskCache | None
     shuffled: bool = False
     in_order_2: bool = False
 
@@ -76,7 +78,8 @@ class _Translator:
     def _known(self, step: Step) -> AnyNode | None:
         match kind_of(step):
             case kind if kind in tree.LEAVES:
-                return Source(reader_for(_with_sorted_files(step) if self.shuffled else step, self.policy))
+                leaf = _with_sorted_files(step) if self.shuffled else step
+                return Source(reader_for(leaf, self.policy, self.cache))
             case "RebatchedArrow" if _is_local(step):
                 return self.node(step.ex_iterable)
             # Reading shards side by side restarts with_indices in each, so above such a function it is datasets' job.
@@ -108,7 +111,7 @@ class _Translator:
         return {str(number): self.node(step) for number, step in enumerate(steps)}
 
     def _left_to_datasets(self, step: Step) -> AnyNode:
-        source: AnyNode = Source(FallbackReader(StreamShards(step), self.policy))
+        source: AnyNode = Source(FallbackReader(StreamShards(step), self.policy, self.cache))
         if self.in_order_2:
             source = FileOrder(source, _cause(step), stop=max(0, step.n) if kind_of(step) == "Take" else None)
         shuffle = next((each for each in tree.all_steps(step) if kind_of(each) == "BufferShuffled"), None)

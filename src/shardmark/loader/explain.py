@@ -1,22 +1,16 @@
 """The plan of a loader and its counts, for people to read."""
 
 from collections.abc import Mapping
-from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardmark.checkpoint.state import State
 from shardmark.errors import printable
-from shardmark.pipeline.context import ProcessContext
-from shardmark.pipeline.lane import Lane, Shuffling
-from shardmark.pipeline.node import AnyNode
-from shardmark.readers.places import PlaceReader
 from shardmark.readers.source import Source
 from shardmark.runtime.adapter import Settings
 from shardmark.runtime.lookup import UNNAMED
+from shardmark.runtime.memory import MemoryPlan
 from shardmark.runtime.recipe import Recipe
-from shardmark.stages.deal_out import DealOut
 from shardmark.stages.file_order import FileOrder
-from shardmark.stages.shuffle import Shuffle
 from shardmark.stages.tokenize import Tokenize
 
 _RESUME = {
@@ -30,18 +24,11 @@ def stream(recipe: Recipe, state: State, settings: Settings, lanes: list[int]) -
     """The plan of a rank that reads these lanes. It reads one piece of each source, to learn the size of its rows."""
     sources = {}
     workers = max(1, settings.num_workers)
-    memory, reads = 0, 0.0
-    with closing(ProcessContext([], recipe.origins)) as context:
-        for number, ((name, source), use) in enumerate(zip(recipe.sources, _uses(recipe.root, _Use(state.lanes)))):
-            lane = Lane(context, 0, use.lanes, state.run, recipe.seed, (0,), name, number, shuffling=use.shuffling)
-            places = use.reader.count_open_places(lane) if use.reader else len(source.deal(lane).places(0))
-            piece_bytes, row_bytes = source.sample(lane)
-            window_bytes = row_bytes * (use.shuffling.buffer_size if use.shuffling else 0)
-            copies = sum(len({index % use.lanes for index in lanes[worker::workers]}) for worker in range(workers))
-            memory += copies * (2 * places * piece_bytes + window_bytes)
-            reads = max(reads, copies * settings.rank.world_size / use.lanes)
-            sources[name or UNNAMED] = _source_plan(source, state.fingerprint.get(name, [])[1:], places, use.lanes)
-
+    memory = MemoryPlan(recipe, state, lanes, workers)
+    for use in memory.uses:
+        stages = state.fingerprint.get(use.name, [])[1:]
+        sources[use.name or UNNAMED] = _source_plan(use.source, stages, use.places, use.lane.count)
+    reads = max(use.copies * settings.rank.world_size / use.lane.count for use in memory.uses)
     plan: dict[str, Any] = {"sources": sources}
     if "" not in dict(recipe.sources):
         plan["stages"] = state.fingerprint[""]
@@ -60,7 +47,7 @@ def stream(recipe: Recipe, state: State, settings: Settings, lanes: list[int]) -
         "lanes per rank": len(lanes),
         "lanes per worker": -(-len(lanes) // workers),
         "repeated reads (1 is none)": round(reads, 2),
-        "expected memory per rank (MB)": round(memory / 1e6, 1),
+        "expected memory per rank (MB)": round(memory.expected_bytes() / 1e6, 1),
         "samples to fast-forward at a resume": behind + state.position - state.known,
     }
 
@@ -99,24 +86,3 @@ def _source_plan(source: Source, stages: list[str], places: int, teams: int) -> 
         "stages": stages,
         "resume": _RESUME[reader.access()].format(places=places),
     }
-
-
-class _Use(NamedTuple):
-    """How the nodes above a source read it."""
-
-    lanes: int
-    shuffling: Shuffling | None = None
-    reader: PlaceReader[Any] | None = None
-
-
-def _uses(node: AnyNode, use: _Use) -> list[_Use]:
-    """Of each source from this node down."""
-    if isinstance(node, Source):
-        return [use]
-    if isinstance(node, Shuffle | FileOrder):
-        use = use._replace(shuffling=node.shuffling if isinstance(node, Shuffle) else None)
-    elif isinstance(node, DealOut):
-        use = use._replace(lanes=node.teams)
-    elif isinstance(node, PlaceReader):
-        use = use._replace(reader=node)
-    return [found for child in node.inputs().values() for found in _uses(child, use)]

@@ -2,13 +2,10 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import datasets
-import torch
 from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from shardmark.checkpoint.encoding import dump_state
 from shardmark.checkpoint.state import State
@@ -20,6 +17,7 @@ from shardmark.loader.accelerated import AcceleratedLoader, rank_of
 from shardmark.loader.adapter import LoaderAdapter
 from shardmark.loader.foreign import ForeignAdapter
 from shardmark.loader.indexed import IndexedAdapter, sampler_rank
+from shardmark.loader.pinning import pinned
 from shardmark.loader.streams import StreamAdapter
 from shardmark.pipeline.origins import Origin
 from shardmark.runtime.adapter import Settings, Step
@@ -148,18 +146,19 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         hooks = Hooks(
             self._adapter,
             overtaken="A newer loop over this loader has taken over. To look at a batch, use peek().",
-            finish_batch=partial(self._finish_batch, self.pin_memory and torch.accelerator.is_available()),
+            finish_batch=self._finish_batch,
             looks_ahead=self._accelerator is not None,
+            prepare_steps=pinned if self.pin_memory else iter,
         )
         with self._as_active_loader():
             yield from self._loop.batches(ticket, hooks)
             self.end_of_dataloader = True
 
-    def _finish_batch(self, pins: bool, step: Step, is_last: bool) -> Any:
+    def _finish_batch(self, step: Step, is_last: bool) -> Any:
         remainder = step.samples if step.padding else 0
         if (is_last, remainder) != (self.end_of_dataloader, self.remainder):  # DataLoader's __setattr__ is slow
             self.end_of_dataloader, self.remainder = is_last, remainder
-        return self._to_device(pin_memory(step.batch) if pins else step.batch)  # type: ignore[no-untyped-call]
+        return self._to_device(step.batch)
 
     def _adapter(self) -> LoaderAdapter:
         dataset, settings = self.dataset, self._settings()

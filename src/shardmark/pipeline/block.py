@@ -19,7 +19,6 @@ from shardmark.pipeline.origins import Tag
 Row = dict[str, Any]
 Data: TypeAlias = "pa.Table | list[Row]"
 _WIDE_ROW_BYTES = 1024
-_DICT_BYTES = 200
 
 
 class Skip(NamedTuple):
@@ -57,9 +56,7 @@ class Block:
     @property
     def nbytes(self) -> int:
         """Exact for columns, and rough for dicts."""
-        if isinstance(self.data, list):
-            return sum(_DICT_BYTES + sum(map(sys.getsizeof, row.values())) for row in self.data)
-        return int(self.data.nbytes)
+        return sum(map(_size_in_memory, self.data)) if isinstance(self.data, list) else int(self.data.nbytes)
 
     def rows(self) -> list[Any]:
         return self.decode(self.data) if self.decode else plain_rows(self.data)
@@ -109,6 +106,15 @@ def join(blocks: Sequence[Block]) -> Block:
     parts = [block.data for block in filled]
     data = list(chain.from_iterable(parts)) if first.table is None else pa.concat_tables(parts)
     return Block(data, tags, skips, first.features, first.decode)
+
+
+def _size_in_memory(value: Any) -> int:
+    size = sys.getsizeof(value)
+    if isinstance(value, dict):
+        return size + sum(map(_size_in_memory, value.values()))
+    if isinstance(value, list) and value:
+        return size + len(value) * _size_in_memory(value[0])
+    return size
 
 
 def content_bytes(block: Block) -> int:

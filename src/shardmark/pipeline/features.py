@@ -4,7 +4,7 @@ A value's cast never depends on its neighbours, so it is the same wherever readi
 """
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -25,12 +25,14 @@ class Caster:
         self._types = {field.name: field.type for field in self.features.type}
         self._unknown = {name for name, arrow_type in self._types.items() if _is_unknown(arrow_type)}
 
-    def table(self, table: pa.Table) -> pa.Table:
+    def table(self, table: pa.Table, left_alone: Collection[str] = ()) -> pa.Table:
         if not self._types:
             return table.select([])
         present = table.column_names
         stored = {name: table[name] if name in present else pa.nulls(len(table)) for name in self._types}
-        return pa.table({name: self._cast_array(name, array) for name, array in stored.items()})
+        return pa.table(
+            {name: each if name in left_alone else self._cast_array(name, each) for name, each in stored.items()}
+        )
 
     def rows(self, rows: list[Row]) -> list[Row]:
         names = list(self._types)

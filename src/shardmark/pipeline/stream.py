@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from shardmark.checkpoint.cursor import START, Bookmark, require
 from shardmark.pipeline.block import Block, join
-from shardmark.pipeline.context import ReadAhead
 from shardmark.pipeline.lane import FaultPolicy
+from shardmark.pipeline.read_ahead import ReadAhead
 
 _MAX_BLOCKS_BEHIND = 1000
 """A bookmark points into the block after its cursor, or a few further where another release cut other blocks."""

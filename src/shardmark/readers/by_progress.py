@@ -14,9 +14,10 @@ from shardmark.checkpoint.cursor import Count, Cursor, parse_cursor, require
 from shardmark.order.layout import Place, Spread
 from shardmark.order.seeds import derive_seed
 from shardmark.pipeline.block import Block, Skip, join, no_rows
-from shardmark.pipeline.context import ReadAhead
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import Blocks
+from shardmark.pipeline.read_ahead import ReadAhead
+from shardmark.readers.compact import expanded
 from shardmark.readers.places import Loaded, PlaceReader
 from shardmark.readers.reader import FULL
 from shardmark.readers.source import Source
@@ -56,7 +57,7 @@ class ByProgress(PlaceReader[TimeCursor]):
         return self._blocks(_Merge(self, lane, cursor or TimeCursor(0, ())))
 
     def _blocks(self, merge: "_Merge") -> Blocks[TimeCursor]:
-        while turn := merge.next_turn(self._turn_rows):
+        while turn := merge.next_turn(self._turn_rows, may_be_short=self._sorts):
             block, times = turn.rows()
             if self._sorts and block.tags:
                 order = np.argsort(times, kind="stable")
@@ -140,7 +141,7 @@ class _Turn:
         if not self._parts:
             return no_rows(), _NO_TIMES
         blocks, times = zip(*self._parts)
-        return join(blocks), np.concatenate(times)
+        return join(list(map(expanded, blocks))), np.concatenate(times)
 
     def skips(self, start: int, stop: int) -> tuple[Skip, ...]:
         return tuple(skip for time, skip in self._skips if start <= time < stop)
@@ -170,10 +171,14 @@ class _Merge:
         self._rows = 0  # loaded and not out
         self._start_up_to(cursor.time)
 
-    def next_turn(self, rows: int) -> _Turn | None:
-        """So many rows, or the last ones."""
+    def next_turn(self, rows: int, may_be_short: bool) -> _Turn | None:
+        """So many rows, or the last ones. A short turn ends with a piece, so that large rows do not pile up."""
         stop = self._time_after(rows)
         while self._unread and (stop is None or self._unread[0][0] < stop):
+            horizon, _, place = self._unread[0]
+            if may_be_short and max(self._time, place.opens) < horizon < place.closes:
+                stop = min(horizon, self._time_after(rows) or horizon)
+                break
             # Load all that is due before asking again, but only one piece while the rows do not suffice.
             self._load_earliest()
             if stop is None or not self._unread or self._unread[0][0] >= stop or self._rows > 4 * rows:
@@ -212,7 +217,7 @@ class _Merge:
             pieces = self._node.read_place(
                 self._lane, self._layout, self._places[place.index], place.piece_at(self._time)
             )
-            place.pieces = self._node.read_ahead(self._lane, pieces)
+            place.pieces = self._node.source.read_ahead(self._lane, pieces)
 
     def _prefetch(self) -> None:
         """Halfway through a piece, start on the next one, which may be the first of the next place."""

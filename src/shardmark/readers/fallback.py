@@ -1,6 +1,7 @@
 """Any other stream, read by datasets itself. A resume replays the current shard."""
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -16,13 +17,16 @@ from shardmark.pipeline.block import Block, join
 from shardmark.pipeline.lane import FaultPolicy
 from shardmark.pipeline.node import Blocks
 from shardmark.pipeline.seeding import seeded
-from shardmark.readers.reader import Access, Reader, Reading, UnreadableFile
+from shardmark.readers.reader import PIECE_BYTES, Access, Footprint, Reader, Reading, UnreadableFile
 from shardmark.readers.sequential import Chunk, Stride
-from shardmark.storage.files import Listing, Location
+from shardmark.storage.cache import DiskCache
+from shardmark.storage.files import Location
+from shardmark.storage.listing import Listing
 from shardmark.storage.relay import relay
 from shardmark.storage.retry import is_network_error
 
 _ROWS = 32  # pulled under one seed
+_PLACE_BYTES = 16 << 20  # datasets reads about 10 MB at a time
 _MISREAD_CSV_COLUMN = re.compile(r"[;\t]|^\s|\s$|^Unnamed: [1-9]|^__index_level_")
 
 Redirect = Callable[[str], str]
@@ -50,14 +54,17 @@ class FallbackReader(Reader[int]):
 
     kind = "opaque"
 
-    def __init__(self, shards: Shards, policy: FaultPolicy) -> None:
-        super().__init__(Listing(shards.locations, policy.retry_seconds), policy)
+    def __init__(self, shards: Shards, policy: FaultPolicy, cache: DiskCache | None) -> None:
+        super().__init__(Listing(shards.locations, policy.retry_seconds, cache), policy)
         self.shards = shards
         self.pure = shards.pure
         self.shards_are_files = len(shards.locations) == shards.count
 
     def access(self) -> Access:
         return "replaying"
+
+    def footprint(self, file: int) -> Footprint:
+        return Footprint(_PLACE_BYTES, PIECE_BYTES)
 
     def sizes(self) -> list[int]:
         return super().sizes() if self.shards_are_files else [1] * self.shards.count
@@ -104,7 +111,7 @@ class FallbackReader(Reader[int]):
                 raise DataError(f"reading from here on failed: {summary(error)}", name, rows) from error
 
         files = self.files[shard : shard + 1] if self.shards_are_files else self.files
-        with relay(files, reading.retrier) as redirect:
+        with relay(files, reading.retrier, reading.lane.context.streams) as redirect:
             while (block := reading.retrier.call(name, pull)) is not None:
                 if not pulled and block.table is not None and self.shards.format == "Csv":
                     _check_csv_header(block.table.column_names, reading)
@@ -117,19 +124,20 @@ class FallbackReader(Reader[int]):
         items = self.shards.open(shard, redirect, by_location=reading.deal is None)
         for number in itertools.count():
             with nullcontext() if self.pure else seeded(derive_seed(lane.seed, lane.key, shard, number)):
-                block = _pull_rows(items)
+                block = _pull_rows(items, PIECE_BYTES if self.pure else math.inf)
             if not block.tags:
                 return
             yield block
 
 
-def _pull_rows(items: Iterator[Any]) -> Block:
+def _pull_rows(items: Iterator[Any], most_bytes: float) -> Block:
     parts: list[Block] = []
-    rows = 0
-    while rows < _ROWS and (item := next(items, None)) is not None:
+    rows = nbytes = 0
+    while rows < _ROWS and nbytes < most_bytes and (item := next(items, None)) is not None:
         data = item if isinstance(item, pa.Table) else [dict(item)]
         parts.append(Block(data, [0] * len(data)))
         rows += len(data)
+        nbytes += parts[-1].nbytes
     return join(parts)
 
 

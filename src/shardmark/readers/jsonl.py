@@ -6,7 +6,7 @@ Each line is parsed and cast by itself, so no value depends on where reading beg
 import codecs
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -31,6 +31,7 @@ from shardmark.readers.reader import (
     Access,
     Bounds,
     FilePiece,
+    Footprint,
     Profile,
     Reader,
     Reading,
@@ -40,13 +41,14 @@ from shardmark.readers.reader import (
 )
 from shardmark.readers.sequential import Chunk, Stride
 from shardmark.storage.compression import CODECS, SAMPLE_BYTES, estimate_size, read_head
-from shardmark.storage.fetch import REQUEST_BYTES, open_sequential, stream_range
+from shardmark.storage.fetch import REQUEST_BYTES, stream_range
 from shardmark.storage.retry import Retrier
 
 QUICK_LOCAL_BYTES = 64 << 20
 QUICK_REMOTE_BYTES = REQUEST_BYTES
 """How much an error may read to find the number of its line."""
 
+_LEAST_PIECE_BYTES = 64 << 10
 _decode = msgspec.json.Decoder(dict).decode
 _LINE_BASED_NAME = re.compile(r"\.(jsonl|ndjson)\b")
 
@@ -69,6 +71,7 @@ class JsonLinesReader(Reader[LineCursor | int]):
         self._features: Mapping[str, Any] | None = stream.features
         self._fallback = stream.fallback
         self._has_inferred = False
+        self._piece_bytes = PIECE_BYTES  # of a plain file
         self._line_based: dict[int, bool] = {}
         self._line_ends: dict[int, dict[int, int]] = {}  # for each file, how many lie in front of some offsets
 
@@ -91,7 +94,17 @@ class JsonLinesReader(Reader[LineCursor | int]):
     def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
         return sum(weights) if self.access() == "seeking" else super().count_units(weights, bounds)
 
+    def footprint(self, file: int) -> Footprint:
+        return self._fallback.footprint(file) if self.access() == "replaying" else super().footprint(file)
+
     def prepare(self, lane: Lane) -> None:
+        self._infer_features(lane)
+        if self.access() == "seeking":  # short rows take up many times their text, so their pieces are smaller
+            head = read_head(max(self.files, key=lambda file: file.size), self.retrier())
+            line_bytes = len(head) // (1 + sum(bool(line.strip()) for line in head.split(b"\n")))
+            self._piece_bytes = min(PIECE_BYTES, max(_LEAST_PIECE_BYTES, 2 * lines.CHUNK_LINES * line_bytes))
+
+    def _infer_features(self, lane: Lane) -> None:
         """datasets 4 leaves the features unknown. Infer them once, as later releases do, from its first rows."""
         if self._features is not None or self._has_inferred or self.access() == "replaying":
             return
@@ -115,7 +128,7 @@ class JsonLinesReader(Reader[LineCursor | int]):
         file = self.files[reading.span.file]
         for piece in lines.read_plain(file, 0, file.size, reading.retrier):
             if line < len(piece.lines):
-                return seen, piece.start + piece.lines.starts[line]
+                return seen, piece.start + int(piece.lines.starts[line])
             line -= len(piece.lines)
         raise FetchError("it has changed while it was read", file.name)
 
@@ -141,7 +154,7 @@ class JsonLinesReader(Reader[LineCursor | int]):
 
     def _chunks(self, reading: Reading) -> Iterator[Chunk[lines.Lines]]:
         file = self.files[reading.span.file]
-        return lines.read_compressed(file, open_sequential(file, reading.retrier), exact=False)
+        return lines.read_compressed(file, reading.open(file), exact=False)
 
     def _read_any(self, reading: Reading, row: int | None, stride: Stride) -> Blocks[LineCursor | int]:
         if not self._has_lines(reading.span.file, reading.retrier):
@@ -194,7 +207,7 @@ class JsonLinesReader(Reader[LineCursor | int]):
     def _plain_pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
         """A piece holds the lines that begin in one of so many equal byte ranges."""
         first, stop = self._byte_range(reading)
-        count = -(-(stop - first) // PIECE_BYTES)
+        count = -(-(stop - first) // self._piece_bytes)
         for index in range(start * count // FULL, count):
             anchor, end = (first + (stop - first) * edge // count for edge in (index, index + 1))
             code = reading.first_code(anchor)
@@ -211,7 +224,7 @@ class JsonLinesReader(Reader[LineCursor | int]):
 
     def _compressed_pieces(self, reading: Reading) -> Iterator[FilePiece]:
         file, bounds = self.files[reading.span.file], reading.bounds
-        raw = open_sequential(file, reading.retrier)
+        raw = reading.open(file)
         size = max(1, estimate_size(file, raw.read(SAMPLE_BYTES)))
         raw.seek(0)  # within the first request, which is still held
         done = begin = 0
@@ -237,7 +250,7 @@ class JsonLinesReader(Reader[LineCursor | int]):
         first_byte: int | None,
         indices: NDArray[np.intp] | None,
     ) -> Block:
-        picked = range(len(found)) if indices is None else indices.tolist()
+        picked = found.without_empty(np.arange(len(found)) if indices is None else indices)
         return self._parse(reading, found, picked, first_code, first_byte)
 
     def _byte_range(self, reading: Reading) -> tuple[int, int]:
@@ -246,10 +259,10 @@ class JsonLinesReader(Reader[LineCursor | int]):
         return bounds.start + own.start, bounds.start + own.stop
 
     def _parse(
-        self, reading: Reading, found: lines.Lines, picked: Sequence[int], first_code: int, first_byte: int | None
+        self, reading: Reading, found: lines.Lines, picked: NDArray[np.intp], first_code: int, first_byte: int | None
     ) -> Block:
         """Some of these lines as rows. ``first_byte`` is where the lines begin, if the file is plain."""
-        texts, codes = found.pick(picked), [first_code + index for index in picked]
+        texts, codes = found.pick(picked), [first_code + index for index in picked.tolist()]
         caster = Caster(self._features, reading.lane.wants) if self._features else None
         cast = caster.rows if caster else list
         block = Block([], [], features=caster.features if caster else None)
@@ -265,7 +278,7 @@ class JsonLinesReader(Reader[LineCursor | int]):
                         block.data += cast(parsed[-1:])
                         block.tags.append(code)
                 except Exception as error:
-                    offset = None if first_byte is None else first_byte + found.starts[index]
+                    offset = None if first_byte is None else first_byte + int(found.starts[index])
                     bad_line = _bad_line(reading.lane, error, code, offset)
                     block.skips += (self.policy.reject(bad_line, reading.lane.branch),)
         if self._features:

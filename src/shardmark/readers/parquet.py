@@ -3,14 +3,12 @@
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, starmap
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmark.checkpoint.cursor import require
@@ -19,21 +17,22 @@ from shardmark.order.seeds import derive_seed, digest, permutation
 from shardmark.pipeline.block import Block, no_rows
 from shardmark.pipeline.node import Blocks
 from shardmark.readers.parquet_footers import CORRUPT, Footers
-from shardmark.readers.parquet_groups import WHOLE_GROUP_BYTES, GroupDecoder, GroupRows, Selection
+from shardmark.readers.parquet_groups import GroupDecoder, GroupRows, Selection
+from shardmark.readers.parquet_sizes import WHOLE_GROUP_BYTES, decoded_bytes, footprint
 from shardmark.readers.reader import (
     FULL,
     WHOLE_FILE,
     Access,
     Bounds,
     FilePiece,
+    Footprint,
     Profile,
     Reader,
     Reading,
     StreamFiles,
     UnreadableFile,
 )
-from shardmark.storage.fetch import RangedFile
-from shardmark.storage.files import Listing, Location
+from shardmark.storage.files import Location
 from shardmark.storage.retry import Retrier
 
 
@@ -48,10 +47,12 @@ class ParquetReader(Reader[int]):
         entries = stream.arguments.get("row_groups_list") or [None]
         if entries[0] is not None:
             by_file = _groups_by_file(listing.locations, entries)
-            listing, self._chosen_groups = Listing(list(by_file), policy.retry_seconds), list(by_file.values())
+            listing, self._chosen_groups = listing.of(list(by_file)), list(by_file.values())
         super().__init__(listing, policy)
         condition = pq.filters_to_expression(config.filters) if isinstance(config.filters, list) else config.filters
-        self._selection = Selection(stream.features or {}, condition, all_columns=config.columns is None)
+        scan_options = getattr(config, "fragment_scan_options", None)
+        verifies_pages = bool(scan_options and scan_options.page_checksum_verification)
+        self._selection = Selection(stream.features or {}, condition, config.columns is None, verifies_pages)
         self._footers = Footers()
 
     @classmethod
@@ -103,8 +104,14 @@ class ParquetReader(Reader[int]):
         require(row <= max((group.stop for group in own), default=0), "a cursor lies beyond its part of a file")
         left = [group._replace(start=max(group.start, row)) for group in own if group.stop > row]
         if left:
-            with self._decoder(reading) as decoder:
-                yield from decoder.blocks(left)
+            yield from self._decoder(reading).blocks(left)
+
+    def footprint(self, file: int) -> Footprint:
+        try:
+            metadata = self._footers.get(self.files[file], self.retrier()).metadata
+            return footprint(max(map(metadata.row_group, range(metadata.num_row_groups)), key=decoded_bytes))
+        except CORRUPT:
+            return super().footprint(file)
 
     def profile(self, file: int) -> Profile | None:
         try:
@@ -121,28 +128,25 @@ class ParquetReader(Reader[int]):
             skip = self.policy.reject(error, reading.lane.branch, rows=0, files=1)
             yield FilePiece.of(no_rows() if reading.span.low else no_rows(skip), 0, 1)
             return
-        with self._decoder(reading) as decoder:
-            total = sum(group.size for group in own)
-            done = 0
+        decoder = self._decoder(reading)
+        total = sum(group.size for group in own)
+        done = 0
 
-            def as_piece(shift: int, block: Block, row: int) -> FilePiece:
-                nonlocal done
-                piece_start, done = done * FULL // total, shift + row
-                return FilePiece.of(block, piece_start, done * FULL // total)
+        def as_piece(shift: int, block: Block, row: int) -> FilePiece:
+            nonlocal done
+            piece_start, done = done * FULL // total, shift + row
+            return FilePiece.of(block, piece_start, done * FULL // total)
 
-            for batch in decoder.batches(own):
-                after = done + sum(group.size for group in batch)
-                if after * FULL // total > start:
-                    # Without a loop variable, which would keep a piece alive beside its shuffled copy.
-                    yield from starmap(partial(as_piece, after - batch[-1].stop), decoder.decode(batch))
-                done = after
+        for batch in decoder.batches(own):
+            after = done + sum(group.size for group in batch)
+            if after * FULL // total > start:
+                # Without a loop variable, which would keep a piece alive beside its shuffled copy.
+                yield from starmap(partial(as_piece, after - batch[-1].stop), decoder.decode(batch))
+            done = after
 
-    @contextmanager
-    def _decoder(self, reading: Reading) -> Iterator[GroupDecoder]:
+    def _decoder(self, reading: Reading) -> GroupDecoder:
         file = self.files[reading.span.file]
-        footer = self._footers.get(file, reading.retrier)
-        with RangedFile(file, reading.retrier) if file.protocol else pa.OSFile(file.url) as raw:
-            yield GroupDecoder(file, raw, footer, self._selection, reading, self.policy)
+        return GroupDecoder(file, self._footers.get(file, reading.retrier), self._selection, reading, self.policy)
 
     def _own_rows(self, reading: Reading) -> list[GroupRows]:
         span = reading.span

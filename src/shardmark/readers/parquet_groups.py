@@ -1,6 +1,11 @@
-"""Fetches and decodes row groups of one open parquet file, and only the columns that are needed."""
+"""Fetches and decodes row groups of one parquet file, and only the columns that are needed.
 
+The file is open only while it is read, so any number of places can be open.
+"""
+
+from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,14 +18,15 @@ from shardmark.pipeline.block import Block, join, no_rows
 from shardmark.pipeline.features import Caster
 from shardmark.pipeline.lane import FaultPolicy
 from shardmark.pipeline.node import Blocks
+from shardmark.readers import parquet_sizes
+from shardmark.readers.compact import in_parts
 from shardmark.readers.parquet_footers import CORRUPT, Footer
+from shardmark.readers.parquet_sizes import STREAM_BUFFER_BYTES, WHOLE_GROUP_BYTES
 from shardmark.readers.reader import PIECE_BYTES, Reading
 from shardmark.storage.fetch import RangedFile
 from shardmark.storage.files import File
+from shardmark.storage.local import LocalStore
 
-WHOLE_GROUP_BYTES = 16 << 20
-"""A larger row group is streamed in pieces."""
-_STREAM_BUFFER_BYTES = 4 << 20
 _GAP_BYTES = 64 << 10  # fetching this much that is not needed is cheaper than another request
 _MAX_BATCH_ROWS = 1 << 16
 _ROW_NUMBERS = "\0row"  # the name of a column that no file has
@@ -32,6 +38,7 @@ class Selection(NamedTuple):
     features: Mapping[str, Any]
     condition: Any  # the expression of ``filters=``, or None
     all_columns: bool
+    verifies_pages: bool  # by their checksums
 
 
 class GroupRows(NamedTuple):
@@ -48,12 +55,10 @@ class GroupRows(NamedTuple):
 
 
 class GroupDecoder:
-    def __init__(
-        self, file: File, raw: Any, footer: Footer, selection: Selection, reading: Reading, policy: FaultPolicy
-    ) -> None:
+    def __init__(self, file: File, footer: Footer, selection: Selection, reading: Reading, policy: FaultPolicy) -> None:
         self._sizes_by_all_columns = reading.deal is None  # order 2, in which a block's edges are part of the order
         self._file = file
-        self._raw = raw
+        self._verifies_pages = selection.verifies_pages
         self._footer = footer
         self._condition = selection.condition
         self._reading = reading
@@ -69,10 +74,21 @@ class GroupDecoder:
         prefixes = tuple(f"{name}." for name in self._columns)
         leaves = range(footer.metadata.num_columns)  # a nested column is stored as several
         self._leaves = [leaf for leaf in leaves if f"{schema.column(leaf).path}.".startswith(prefixes)]
+        arrow_schema = schema.to_arrow_schema()
+        self._texts = {  # by leaf, the columns that may stay compact
+            leaf: name
+            for leaf in self._leaves
+            if (name := schema.column(leaf).path) in self._columns
+            and name not in tested
+            and arrow_schema.field(name).type in (pa.string(), pa.binary())
+            and self._caster.features.type.field(name).type == arrow_schema.field(name).type
+        }
 
     def blocks(self, groups: list[GroupRows]) -> Blocks[int]:
         for batch in self.batches(groups):
-            yield from self.decode(batch)
+            for block, row in self.decode(batch):
+                for part, count in in_parts(block):
+                    yield part, row if count == len(block) else self._row_of(block, count)
 
     def batches(self, groups: list[GroupRows]) -> Iterator[list[GroupRows]]:
         """Small groups are fetched together. A large one stays alone."""
@@ -87,24 +103,54 @@ class GroupDecoder:
 
     def decode(self, batch: list[GroupRows]) -> Blocks[int]:
         """One block, or many for a large group. Each comes with the row after it."""
-        if self.decoded_bytes(batch[-1]) > WHOLE_GROUP_BYTES + PIECE_BYTES:
-            yield from self._decode(batch[-1], streams=True)
-        else:
-            yield self._decode_together(batch), batch[-1].stop
+        last = batch[-1]
+        if self.decoded_bytes(last) <= WHOLE_GROUP_BYTES + PIECE_BYTES:
+            yield self._decode_together(batch), last.stop
+            return
+        blocks = self._decode(RangedFile(self._file, self._reading.retrier), last, self._compact(batch), streams=True)
+        if parquet_sizes.has_huge_pages(self._footer.metadata.row_group(last.number)):
+            blocks = _all_at_once(blocks)
+        yield from blocks
 
     def decoded_bytes(self, group: GroupRows) -> int:
         chunks = self._footer.metadata.row_group(group.number)
         if self._sizes_by_all_columns:
-            return max(1, int(chunks.total_byte_size))
+            return parquet_sizes.decoded_bytes(chunks)
         return sum(chunks.column(leaf).total_uncompressed_size for leaf in self._leaves)
 
+    def _row_of(self, block: Block, index: int) -> int:
+        code = block.tags[index]
+        assert isinstance(code, int)
+        return code - self._reading.first_code()
+
+    def _compact(self, groups: list[GroupRows]) -> list[str]:
+        """The columns to read as dictionaries."""
+        metadata = [self._footer.metadata.row_group(group.number) for group in groups]
+        return [
+            name
+            for leaf, name in self._texts.items()
+            if any(parquet_sizes.may_expand(group.column(leaf)) for group in metadata)
+        ]
+
+    @contextmanager
+    def _opened(self, groups: list[GroupRows]) -> Iterator[Any]:
+        store, retrier = self._file.store, self._reading.retrier
+        if isinstance(store, LocalStore):
+            with retrier.call(self._file.name, lambda: pa.OSFile(self._file.url)) as local:
+                try:
+                    yield local
+                finally:
+                    store.check(self._file, local.fileno())
+        else:
+            remote = RangedFile(self._file, retrier)
+            remote.hold(self._byte_ranges(groups))
+            yield remote
+            remote.hold([])
+
     def _decode_together(self, groups: list[GroupRows]) -> Block:
-        is_remote = isinstance(self._raw, RangedFile)
-        if is_remote:
-            self._raw.hold(self._byte_ranges(groups))
-        block = join([block for group in groups for block, _ in self._decode(group, streams=False)])
-        if is_remote:
-            self._raw.hold([])
+        compact = self._compact(groups)
+        with self._opened(groups) as raw:
+            block = join([block for group in groups for block, _ in self._decode(raw, group, compact, streams=False)])
         if len(groups) > 1 and block.table is not None:
             block.data = block.table.combine_chunks()
         return block
@@ -121,13 +167,13 @@ class GroupDecoder:
                 ranges.append((start, stop))
         return ranges
 
-    def _decode(self, group: GroupRows, streams: bool) -> Blocks[int]:
+    def _decode(self, raw: Any, group: GroupRows, compact: list[str], streams: bool) -> Blocks[int]:
         row = self._footer.starts[group.number]
         try:
-            for batch in self._batches(group, streams):
+            for batch in self._batches(raw, group, compact, streams):
                 start, stop = max(row, group.start), min(row + len(batch), group.stop)
                 if start < stop:
-                    yield self._block(batch[start - row : stop - row], start, group.picks), stop
+                    yield self._block(batch[start - row : stop - row], start, group.picks, compact), stop
                 row += len(batch)
                 if row >= group.stop:
                     return
@@ -135,15 +181,23 @@ class GroupDecoder:
         except CORRUPT as error:
             yield self._reject(group, max(row, group.start), error), group.stop
 
-    def _batches(self, group: GroupRows, streams: bool) -> Iterator[pa.RecordBatch]:
+    def _batches(self, raw: Any, group: GroupRows, compact: list[str], streams: bool) -> Iterator[pa.RecordBatch]:
         rows = self._footer.starts[group.number + 1] - self._footer.starts[group.number]
         if streams:
             rows = max(1, rows * PIECE_BYTES // self.decoded_bytes(group))
-        buffer_size = _STREAM_BUFFER_BYTES if streams else 0
-        file = pq.ParquetFile(self._raw, metadata=self._footer.metadata, buffer_size=buffer_size, pre_buffer=False)
+        file = pq.ParquetFile(
+            raw,
+            metadata=self._footer.metadata,
+            read_dictionary=compact,
+            buffer_size=STREAM_BUFFER_BYTES if streams else 0,
+            pre_buffer=False,
+            page_checksum_verification=self._verifies_pages,
+        )
         yield from file.iter_batches(min(rows, _MAX_BATCH_ROWS), [group.number], self._columns, use_threads=False)
 
-    def _block(self, batch: pa.RecordBatch, first_row: int, picks: NDArray[np.intp] | None) -> Block:
+    def _block(
+        self, batch: pa.RecordBatch, first_row: int, picks: NDArray[np.intp] | None, compact: list[str]
+    ) -> Block:
         table = pa.Table.from_batches([batch])
         numbers = np.arange(first_row, first_row + len(batch))
         if picks is not None:
@@ -153,7 +207,9 @@ class GroupDecoder:
             table = table.append_column(_ROW_NUMBERS, pa.array(numbers)).filter(self._condition)
             numbers = table[_ROW_NUMBERS].to_numpy()
         code = self._reading.first_code()
-        return Block(self._caster.table(table), [code + n for n in numbers.tolist()], features=self._caster.features)
+        return Block(
+            self._caster.table(table, compact), [code + n for n in numbers.tolist()], features=self._caster.features
+        )
 
     def _reject(self, group: GroupRows, row: int, error: BaseException) -> Block:
         """The group is lost from this row on."""
@@ -162,3 +218,10 @@ class GroupDecoder:
         lost = group.stop - row if group.picks is None else int((group.picks >= row).sum())
         fault = DataError(f"row group {group.number} is unreadable: {summary(error)}", self._file.name, row)
         return no_rows(self._policy.reject(fault, self._reading.lane.branch, lost))
+
+
+def _all_at_once(blocks: Blocks[int]) -> Blocks[int]:
+    """Lets go of the decoder's copies of a page, and then of each block as it is used."""
+    waiting = deque(blocks)
+    while waiting:
+        yield waiting.popleft()

@@ -11,7 +11,6 @@ from shardmark.checkpoint.state import Fingerprint
 from shardmark.order.layout import EVERY_ROW, Layout, Place, Spread
 from shardmark.order.seeds import GOLDEN, derive_seed, permutation
 from shardmark.pipeline.block import Block, join
-from shardmark.pipeline.context import ReadAhead
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Node
 from shardmark.pipeline.tee import Tee, TeeReader
@@ -19,7 +18,6 @@ from shardmark.readers.reader import FilePiece
 from shardmark.readers.source import Source
 
 C = TypeVar("C")
-T = TypeVar("T")
 
 _EXACT_TOLERANCE = 0.03
 _LOOSE_TOLERANCE = 0.25
@@ -90,9 +88,6 @@ class PlaceReader(Node[C]):
         if piece.skips and not place.share[0]:  # the lane with a place's first share counts its faults
             block = Block(block.data, block.tags, block.skips + piece.skips, block.features)
         return Loaded(block, piece.start, piece.stop)
-
-    def read_ahead(self, lane: Lane, items: Iterator[T]) -> ReadAhead[T]:
-        return ReadAhead(items, lane.context, self.source.threads)
 
     def _seed(self, lane: Lane) -> int | None:
         return lane.shuffling and derive_seed(lane.shuffling.seed, lane.key)

@@ -6,7 +6,7 @@ One reader serves all lanes and their threads. It may cache what it learns, if t
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, BinaryIO, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -20,14 +20,16 @@ from shardmark.pipeline.lane import FaultPolicy, Lane
 from shardmark.pipeline.node import Blocks
 from shardmark.pipeline.stream import RowStream
 from shardmark.storage.compression import plain_size
-from shardmark.storage.files import File, Listing
+from shardmark.storage.files import File
+from shardmark.storage.listing import Listing
 from shardmark.storage.retry import Retrier
 
 C = TypeVar("C")
 
 PIECE_BYTES = 2 << 20
 """About how much a reader reads at a time."""
-_FIRST_ROWS = 32
+ROW_OVERHEAD_BYTES = 128
+"""For a row's origin and its time. Short rows are mostly this."""
 _MEASURED_ROWS = 1024
 
 Access = Literal["seeking", "decompressing", "replaying"]
@@ -68,6 +70,10 @@ class Reading:
     def first_code(self, anchor: int = 0) -> int:
         """The origin of the file's first row, or of the first one after the byte ``anchor``. Later rows count on."""
         return origins.encode(origins.Address(self.lane.source, self.lane.passes, self.span.file, anchor, 0))
+
+    def open(self, file: File) -> BinaryIO:
+        """For reading front to back, from wherever it is moved to."""
+        return self.lane.context.streams.open(file, self.retrier)
 
     def warn_of_extra_fields(self, fields: Iterable[str]) -> None:
         if extra := sorted(filter(self.lane.wants, fields)):
@@ -114,6 +120,15 @@ class Profile(NamedTuple):
 
     unit_bytes: float
     unit_rows: float | None  # if that is known
+
+
+class Footprint(NamedTuple):
+    """What reading a source takes up in memory. It steers order 2, so it must depend on the files alone."""
+
+    place_bytes: int  # for each open place
+    piece_bytes: int  # for a piece that is read ahead
+    expansion: float = 4  # bytes of rows for each byte on disk
+    row_bytes: float | None = None  # if that is known without reading rows
 
 
 class UnreadableFile(Exception):
@@ -171,7 +186,7 @@ class Reader(ABC, Generic[C]):
         """
         whole_file = replace(reading, bounds=Bounds(0, reading.bounds.stop))
         rows = RowStream(self.read_or_skip(whole_file, None), self.policy)
-        block = rows.take(_FIRST_ROWS)
+        block = rows.take(1)
         while len(block) < _MEASURED_ROWS and content_bytes(block) < PIECE_BYTES and rows.load():
             block = join([block, rows.take(len(block) or 1)])
         row_bytes = max(1.0, content_bytes(block) / max(1, len(block)))
@@ -190,6 +205,10 @@ class Reader(ABC, Generic[C]):
     def profile(self, file: int) -> Profile | None:
         """None if it can be cut anywhere."""
         return Profile(self.sizes()[file], None)
+
+    def footprint(self, file: int) -> Footprint:
+        """From a file that stands for all."""
+        return Footprint(2 * PIECE_BYTES, PIECE_BYTES)
 
     def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
         """About how many parts the files have that are best read whole. By default, each file is one."""

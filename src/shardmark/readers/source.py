@@ -8,20 +8,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from shardmark.checkpoint.cursor import START, Bookmark, Count, Cursor, parse_cursor, require
 from shardmark.checkpoint.state import Fingerprint
 from shardmark.order.deal import Deal, Span, default_spread
 from shardmark.order.seeds import derive_seed
 from shardmark.pipeline.block import Block, join
-from shardmark.pipeline.context import ReadAhead
 from shardmark.pipeline.lane import Lane, all_columns
 from shardmark.pipeline.node import AnyNode, Blocks, Node
+from shardmark.pipeline.read_ahead import Cost, ReadAhead
 from shardmark.pipeline.stream import RowStream
 from shardmark.readers.holdout import Holdout, Selection
-from shardmark.readers.reader import LOST, WHOLE_FILE, AnyReader, Bounds
+from shardmark.readers.reader import LOST, WHOLE_FILE, AnyReader, Bounds, Footprint
 from shardmark.storage.files import describe_files
+
+T = TypeVar("T")
 
 _UNSHUFFLED_TURN_ROWS = 1024
 _REMOTE_THREADS = 32
@@ -71,7 +73,10 @@ class Source(Node[SourceCursor]):
         self.rows = rows
         self.holdouts = holdouts
         self.extent = Extent()
-        self.threads = _REMOTE_THREADS if reader.listing.is_remote else _LOCAL_THREADS
+        self.footprint = Footprint(0, 0)
+        self.unit_bytes: float | None = (
+            None  # the mean size of the parts that are best read whole, unless those are files
+        )
         self._selections: list[Selection] = []
         self.weights: list[int] = []  # the bytes that there are to read in each file
         self.nbytes = 0  # their sum
@@ -108,11 +113,14 @@ class Source(Node[SourceCursor]):
         self.weights = [self._weigh(file, size, bounds[file]) for file, size in enumerate(sizes)]
         self.nbytes = sum(self.weights)
         self.units = self.reader.count_units(self.weights, bounds)
+        if self.nbytes:
+            self.footprint = self.reader.footprint(self.largest_file)
+        if self.nbytes and self.units and self.reader.access() == "seeking":
+            self.unit_bytes = self.nbytes / self.units
 
     @property
-    def unit_bytes(self) -> float | None:
-        """The mean size of the parts that are best read whole, or None if those are the files."""
-        return self.nbytes / self.units if self.nbytes and self.units and self.reader.access() == "seeking" else None
+    def largest_file(self) -> int:
+        return self.weights.index(max(self.weights))
 
     @property
     def holdout_digest(self) -> int:
@@ -131,13 +139,15 @@ class Source(Node[SourceCursor]):
             block = selection.apply(file, block)
         return block
 
-    def sample(self, lane: Lane) -> tuple[int, int]:
-        """The bytes in memory of one piece and of one row, from the start of the largest file."""
-        if any(self.weights):
-            file = self.weights.index(max(self.weights))
-            for block, _ in self._read_span(lane, Span(file), None, None):
-                return block.nbytes, block.nbytes // max(1, len(block))
-        return 0, 0
+    def measure_row(self, lane: Lane) -> float:
+        """The bytes of a row in memory, from the start of the largest file."""
+        for block, _ in self._read_span(lane, Span(self.largest_file), None, None) if self.nbytes else ():
+            return block.nbytes / max(1, len(block))
+        return 0
+
+    def read_ahead(self, lane: Lane, items: Iterator[T]) -> ReadAhead[T]:
+        threads = _REMOTE_THREADS if self.reader.listing.is_remote else _LOCAL_THREADS
+        return ReadAhead(items, lane.context.pool, Cost(threads, self.footprint.piece_bytes))
 
     def deal(self, lane: Lane) -> Deal:
         assert self.units is not None
@@ -187,7 +197,7 @@ class Source(Node[SourceCursor]):
         blocks = chain(read(*current, within), later) if current else later
         if not self.reader.pure:
             return blocks
-        return ReadAhead(blocks, lane.context, self.threads)
+        return self.read_ahead(lane, blocks)
 
     def _read_span(self, lane: Lane, span: Span, deal: Deal | None, cursor: object) -> Blocks[object]:
         if span.low >= span.high or cursor == LOST:

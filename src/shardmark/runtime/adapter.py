@@ -109,7 +109,7 @@ class DatasetAdapter(ABC):
         return [
             f"epoch {state.epoch}, position {state.position}",
             f"{state.lanes} lanes, runs of {state.run}, {batches}",
-            f"order {state.order}, teams {sorted(state.teams.items())}",
+            f"order {state.order}, teams {sorted(state.teams.items())}, spreads {sorted(state.spreads.items())}",
             f"dry lanes {derive_seed(sorted(state.ends.items()), state.known):x}",
             f"contents {[content.digest for _, content in sorted(state.contents.items())]}",
             f"options {sorted(state.reader_options.items())}",

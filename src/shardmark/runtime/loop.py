@@ -30,6 +30,7 @@ class Hooks(NamedTuple):
     follows_moves: bool = True  # whether it goes on from a state that is loaded or sought while it runs
     finish_batch: Callable[[Step, bool], Any] = lambda step, is_last: step.batch
     looks_ahead: bool = False  # whether ``finish_batch`` needs ``is_last``
+    prepare_steps: Callable[[Iterator[Step]], Iterator[Step]] = iter
 
 
 class LastStep(NamedTuple):
@@ -160,7 +161,7 @@ class Loop:
         steps_per_turn = max(1, state.lanes * state.run // adapter.step_size(state))
         self._steps = _releasing_workers(adapter, iteration)
 
-        for step, is_last in _marking_last(self._steps, hooks.looks_ahead):
+        for step, is_last in _marking_last(hooks.prepare_steps(self._steps), hooks.looks_ahead):
             batch = hooks.finish_batch(step, is_last)  # first, so that a batch on which it fails is not lost
             progress.deliver(step.advance, step.cursors)
             if self._peers and state.step % steps_per_turn == 0:

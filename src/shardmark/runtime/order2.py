@@ -5,18 +5,20 @@
 3. Shuffled sources and concatenations are read by progress.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shardmark.checkpoint.cursor import require
 from shardmark.checkpoint.fingerprint import branch_name
+from shardmark.checkpoint.state import State
 from shardmark.order.layout import Spread
+from shardmark.order.topology import LANES_PER_RANK
 from shardmark.pipeline.lane import Shuffling
 from shardmark.pipeline.node import AnyNode, BlockStage, SingleInput
 from shardmark.readers.by_progress import ByProgress
 from shardmark.readers.in_order import InOrder
 from shardmark.readers.source import Source
-from shardmark.runtime.teams import has_sizes, is_small
+from shardmark.runtime.teams import Planner, has_sizes, is_small
 from shardmark.stages.concatenate import Concatenate, MergeByProgress
 from shardmark.stages.deal_out import DealOut
 from shardmark.stages.file_order import ByOrder, FileOrder
@@ -29,6 +31,7 @@ from shardmark.stages.transform import Transform
 
 _SPREAD = 10
 _SEEKING_PLACES_IN_ALL = 640  # each costs requests at the start, and many lanes mix a step well among themselves
+_STREAMS_IN_ALL = 10_240  # the same for whole files, each of which is a request to the Hub's resolver
 _MOST_OPEN_PLACES = 256  # of small data, in one process
 
 
@@ -51,8 +54,31 @@ class Above:
         return f"{self.branch}/{self.depth}"
 
 
-CountTeams = Callable[[AnyNode, Above], int]
-"""As how many lanes a node is to run: a divisor of ``above.lanes``."""
+class Decisions:
+    """What depends on a look at the data. The state's decisions hold, and a planner adds those that it lacks."""
+
+    def __init__(self, state: State, planner: Planner | None) -> None:
+        self._state = state
+        self._planner = planner
+
+    def count_teams(self, node: AnyNode, above: Above) -> int:
+        """As how many lanes a node is to run: a divisor of ``above.lanes``."""
+        decided = self._state.teams
+        if above.name not in decided and self._planner:
+            is_mixed = bool(above.shuffling) or above.needs_equal_lanes
+            if (teams := self._planner.count_teams(node, above.lanes, above.shuffling, is_mixed)) is not None:
+                decided[above.name] = teams
+        teams = decided.get(above.name, above.lanes)
+        require(above.lanes % teams == 0, "its teams do not divide its lanes")
+        return teams
+
+    def count_affordable_places(self, source: Source, above: Above) -> int:
+        """That a lane or a team can keep open."""
+        decided = self._state.spreads
+        if above.name not in decided and self._planner:
+            members = min(LANES_PER_RANK, above.all_lanes // above.lanes)
+            decided[above.name] = min(_MOST_OPEN_PLACES, self._planner.count_affordable_places(source, members))
+        return decided.get(above.name, 1)
 
 
 def simplify(node: AnyNode) -> AnyNode:
@@ -63,7 +89,7 @@ def simplify(node: AnyNode) -> AnyNode:
     return _sink(node) if isinstance(node, Repeat) and node.times != 0 else node
 
 
-def arrange(node: AnyNode, above: Above, count_teams: CountTeams) -> AnyNode:
+def arrange(node: AnyNode, above: Above, decisions: Decisions) -> AnyNode:
     """``node`` must be simplified.
 
     The deal comes after the shuffles and repeats on top of a node, which do better on a team's rows as a whole. It
@@ -74,10 +100,10 @@ def arrange(node: AnyNode, above: Above, count_teams: CountTeams) -> AnyNode:
     while isinstance(node, Shuffle | Repeat | BlockStage):
         stages.insert(0, (node, at_bottom))
         node, at_bottom = node.parent, _below(node, "", at_bottom)
-    teams = count_teams(node, at_bottom)
+    teams = decisions.count_teams(node, at_bottom)
     is_dealt = teams < above.lanes
 
-    node = _arrange_inputs(node, replace(at_bottom, lanes=teams), count_teams)
+    node = _arrange_inputs(node, replace(at_bottom, lanes=teams), decisions)
     for stage, at_stage in stages:
         # Under a shuffled concatenation a shuffle adds nothing, and would hide its input's progress.
         is_needless = isinstance(stage, Shuffle) and at_stage.needs_progress
@@ -90,12 +116,12 @@ def arrange(node: AnyNode, above: Above, count_teams: CountTeams) -> AnyNode:
     return node
 
 
-def _arrange_inputs(node: AnyNode, above: Above, count_teams: CountTeams) -> AnyNode:
+def _arrange_inputs(node: AnyNode, above: Above, decisions: Decisions) -> AnyNode:
     if isinstance(node, Source):
-        return _reading(node, above)
+        return _reading(node, above, decisions)
     if isinstance(node, Concatenate) and above.shuffling and _tells_progress(node):
         node = MergeByProgress(node.sources, node.label)
-    inputs = {name: arrange(each, _below(node, name, above), count_teams) for name, each in node.inputs().items()}
+    inputs = {name: arrange(each, _below(node, name, above), decisions) for name, each in node.inputs().items()}
     return node.with_inputs(inputs)
 
 
@@ -116,28 +142,28 @@ def _below(node: AnyNode, name: str, above: Above) -> Above:
     return below
 
 
-def _reading(source: Source, above: Above) -> AnyNode:
+def _reading(source: Source, above: Above, decisions: Decisions) -> AnyNode:
     if not has_sizes(source):
         return source
     if above.shuffling is None:
         return InOrder(source, Spread(), above.needs_equal_lanes)
     window = above.shuffling.buffer_size if above.feeds_shuffle else 0
     scatters = is_small(source.nbytes)
-    return ByProgress(source, _spread(source, above), above.needs_equal_lanes, scatters, window, above.needs_progress)
+    spread = _spread(source, above, decisions.count_affordable_places(source, above))
+    return ByProgress(source, spread, above.needs_equal_lanes, scatters, window, above.needs_progress)
 
 
-def _spread(source: Source, above: Above) -> Spread:
+def _spread(source: Source, above: Above, affordable: int) -> Spread:
     """A team has the places of all its lanes. Of small data, all files are open at once."""
     given = above.shuffling and above.shuffling.spread
-    places = _SPREAD
-    if source.reader.access() == "seeking":
-        places = max(1, min(_SPREAD, _SEEKING_PLACES_IN_ALL // above.all_lanes))
     if not is_small(source.nbytes):
-        return Spread(given or places, given or places)
+        in_all = _SEEKING_PLACES_IN_ALL if source.reader.access() == "seeking" else _STREAMS_IN_ALL
+        places = given or max(1, min(_SPREAD, affordable, in_all // above.all_lanes))
+        return Spread(places, places)
     members = above.all_lanes // above.lanes
     cuts = min(_MOST_OPEN_PLACES, (given or _SPREAD) * members)
-    teams_in_a_process = min(above.lanes, max(1, 8 // members))
-    return Spread(cuts, cuts if given else max(cuts, _MOST_OPEN_PLACES // teams_in_a_process))
+    teams_in_a_process = min(above.lanes, max(1, LANES_PER_RANK // members))
+    return Spread(cuts, cuts if given else min(affordable, max(cuts, _MOST_OPEN_PLACES // teams_in_a_process)))
 
 
 def _sink(repeat: Repeat) -> AnyNode:

@@ -21,7 +21,6 @@ from shardmark.runtime.lookup import SourceLookup
 from shardmark.runtime.teams import Planner
 from shardmark.stages import reweighting
 from shardmark.stages.interleave import Interleave
-from shardmark.storage.files import describe_content
 
 MAX_RUN = 1 << 24
 """The longest run of a loaded state, unless this loader's own batches are longer."""
@@ -49,7 +48,7 @@ class Recipe:
         state.weight_changes = reweighting.first_weights(self.described)
         for name, source in _sources(self.described):
             state.reader_options[name] = source.reader.options()
-            if content := describe_content(source.reader.files):
+            if content := source.reader.listing.content():
                 state.contents[name] = content
         return state
 
@@ -70,7 +69,7 @@ class Recipe:
 
     def prepare(self, state: State) -> None:
         """Find out once, before any worker starts, what every lane needs, and note it in the state."""
-        if self._arranged_for == (state.order, state.lanes, state.teams, state.findings):
+        if self._arranged_for == (state.order, state.lanes, state.teams, state.spreads, state.findings):
             return
         root = self._simplified(state)
         self.sources = _sources(root)
@@ -85,7 +84,7 @@ class Recipe:
                 if source.holdouts:
                     _note_holdout(state, name, source.holdout_digest)
             self.root = _arranged(root, state, Planner(lane, root, self._lanes_are_pinned))
-        self._arranged_for = state.order, state.lanes, dict(state.teams), dict(state.findings)
+        self._arranged_for = state.order, state.lanes, dict(state.teams), dict(state.spreads), dict(state.findings)
 
     def _simplified(self, state: State) -> AnyNode:
         return order1.arrange(self.described) if state.order == 1 else order2.simplify(self.described)
@@ -132,20 +131,9 @@ def _note_holdout(state: State, branch: str, digest: int) -> None:
 
 
 def _arranged(root: AnyNode, state: State, planner: Planner | None) -> AnyNode:
-    """The state's decisions hold. A planner adds those that it lacks."""
     if state.order == 1:
         return root
-
-    def count_teams(node: AnyNode, above: order2.Above) -> int:
-        if above.name not in state.teams and planner:
-            is_mixed = bool(above.shuffling) or above.needs_equal_lanes
-            if (teams := planner.count_teams(node, above.lanes, above.shuffling, is_mixed)) is not None:
-                state.teams[above.name] = teams
-        teams = state.teams.get(above.name, above.lanes)
-        require(above.lanes % teams == 0, "its teams do not divide its lanes")
-        return teams
-
-    return order2.arrange(root, order2.Above(state.lanes, state.lanes), count_teams)
+    return order2.arrange(root, order2.Above(state.lanes, state.lanes), order2.Decisions(state, planner))
 
 
 def _is_usable(root: AnyNode, cursor: LaneCursor) -> bool:

@@ -14,6 +14,7 @@ from shardmark.order.topology import LANES_PER_RANK
 from shardmark.pipeline.node import AnyNode
 from shardmark.readers.by_progress import ByProgress
 from shardmark.runtime.adapter import DatasetAdapter, Iteration, Settings, Step
+from shardmark.runtime.memory import MemoryPlan
 from shardmark.runtime.recipe import Recipe
 from shardmark.runtime.reports import Reports
 from shardmark.runtime.runs import RunBuffer
@@ -58,7 +59,9 @@ class RecipeAdapter(DatasetAdapter):
     def prepare(self, state: State) -> None:
         self.recipe.prepare(state)
 
-    def warn_at_start(self, reports: Reports) -> None:
+    def warn_at_start(self, state: State, lanes: list[int], reports: Reports) -> None:
+        if message := MemoryPlan(self.recipe, state, lanes, max(1, self.settings.num_workers)).warning():
+            reports.warn_once(message)
         for node in self.recipe.root.find(FileOrder):
             reports.warn_once(
                 f"{node.cause} needs its input in one piece, so each worker of each rank runs the chain up to there, "
@@ -117,7 +120,7 @@ class SampleAdapter(RecipeAdapter):
             if lane not in state.ends and not (run := runs.get(lane, sample)).size:
                 state.end_lane(lane, sample, run.cursor.dropped_tokens)
 
-        self.warn_at_start(iteration.reports)
+        self.warn_at_start(state, list(counts), iteration.reports)
         for piece in walk(counts, 1, state.ends, look_for_end):
             run = runs.holding(piece)
             yield Step(run.payload[0], run.tags, 1, 1, 0, runs.release([piece]))

@@ -5,6 +5,7 @@ It goes by file sizes and a look at the first rows, and never by timing. The sta
 
 import copy
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -30,6 +31,7 @@ from shardmark.stages.transform import Transform
 SMALL_BYTES = 64 << 20
 """A source of up to this size on disk may be read by every process."""
 
+_OPEN_BYTES = 40 << 20  # for the open places of one lane
 _LEAST_TEAM_BYTES = 1 << 20
 _UNEVEN_UNITS = 64  # that a team needs to be a fair sample
 _EVEN_UNITS = 8  # the same, if all units are alike
@@ -118,6 +120,13 @@ class Planner:
             return teams if teams < lanes and self._changes_rows(node) else lanes
         return self._teams_for_interleave(node, lanes) if isinstance(node, Interleave) else None
 
+    def count_affordable_places(self, source: Source, members: int) -> int:
+        """For a team of so many lanes of one rank. The sources of a recipe share the memory."""
+        budget, footprint = _OPEN_BYTES / len(self._sources), source.footprint
+        if source.nbytes * footprint.expansion <= LANES_PER_RANK * budget:
+            return sys.maxsize  # all of it fits
+        return max(1, int(members * budget / footprint.place_bytes))
+
     def _teams_for_interleave(self, node: Interleave, lanes: int) -> int:
         if node.count_limiting_rows(dict.fromkeys(node.sources, 1)) is None:
             return lanes
@@ -178,7 +187,7 @@ class Planner:
         """From the first piece of the largest file."""
         if not source.nbytes:
             return Size(0, 0)
-        file = source.weights.index(max(source.weights))
+        file = source.largest_file
         reading = source.reader.reading(self._lane_of(source), Span(file), source.bounds(file))
         for piece in source.reader.pieces(reading, 0):
             if sample := piece.rows and piece.load(np.arange(0, piece.rows, -(-piece.rows // _MEASURED_ROWS))):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,16 +47,17 @@ class Encoder:
             raise TypeError("tokenize needs a tokenizer object, such as AutoTokenizer.from_pretrained(name) gives.")
         self.tokenizer = tokenizer
         self.fast = fast
-        self._size = -1
+        self._behaviour: object = None
         self._checked = self._unchecked = 0
         self.refresh()
 
     def refresh(self) -> None:
-        """Build now, so that forked workers inherit the result; again if tokens were added since."""
+        """Build now, so that forked workers inherit the result; again if the tokenizer was changed since."""
         size = len(self.tokenizer) if hasattr(self.tokenizer, "__len__") else 0
-        if size != self._size:
+        behaviour = size, self.own(_FIXED)
+        if behaviour != self._behaviour:
             vocabulary: list[Any] = sorted(getattr(self.tokenizer, "get_vocab", dict)().items())
-            self._size = size
+            self._behaviour = behaviour
             self.identity = digest(vocabulary, self.own(_FIXED))
             self.name, self._encode = self._choose()
 
@@ -133,6 +135,16 @@ class Encoder:
             return _flat([encoding.ids for encoding in backend.encode_batch_fast(texts)])
 
         return encode
+
+
+_shared: "WeakValueDictionary[tuple[int, bool], Encoder]" = WeakValueDictionary()
+
+
+def encoder_for(tokenizer: Any, fast: bool) -> Encoder:
+    """The one of this tokenizer, for all recipes. Each takes most of a second and tens of megabytes to build."""
+    key = id(tokenizer), fast  # an encoder keeps its tokenizer alive, so no other can get that id
+    encoder = _shared[key] = _shared.get(key) or Encoder(tokenizer, fast)
+    return encoder
 
 
 def _flat(documents: list[list[int]]) -> Encoded:

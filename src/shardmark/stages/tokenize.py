@@ -13,7 +13,7 @@ from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Blocks, Stage, StageCursor
 from shardmark.pipeline.origins import Tag, Trace, trace
 from shardmark.pipeline.stream import RowStream
-from shardmark.stages.encoder import Disagreement, Encoder
+from shardmark.stages.encoder import Disagreement, encoder_for
 
 DOCUMENTS = 64
 """So many are tokenized, or packed, at a time."""
@@ -24,7 +24,7 @@ class Tokenize(Stage[StageCursor]):
 
     def __init__(self, parent: AnyNode, tokenizer: Any, column: str, fast: bool) -> None:
         super().__init__(parent, "")
-        self.encoder = Encoder(tokenizer, fast)
+        self.encoder = encoder_for(tokenizer, fast)
         self.column = column
 
     def fingerprint(self) -> Fingerprint:

@@ -10,7 +10,7 @@ from typing import Any
 
 from isal import igzip, isal_zlib
 
-from shardmark.storage.fetch import RangedFile, read_range
+from shardmark.storage.fetch import OpenStreams, read_range
 from shardmark.storage.files import File
 from shardmark.storage.retry import Retrier
 
@@ -80,7 +80,7 @@ def read_head(file: File, retrier: Retrier, size: int = 4096) -> bytes:
     if not file.codec:
         return read_range(file, 0, size, retrier)
     try:
-        with CODECS[file.codec](RangedFile(file, retrier, 1 << 20)) as stream:
+        with CODECS[file.codec](OpenStreams().open(file, retrier)) as stream:
             return bytes(stream.read(size))
     except CORRUPT_STREAM:
         return b""

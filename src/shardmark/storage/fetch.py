@@ -5,17 +5,16 @@ The file's size is known, so a short answer is a fault to retry and never the en
 
 import io
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
-from fsspec.core import url_to_fs
-from huggingface_hub import get_session
-
-from shardmark.errors import FetchError
 from shardmark.storage.files import File
-from shardmark.storage.retry import Retrier, StatusError
+from shardmark.storage.retry import Retrier
 
 REQUEST_BYTES = 8 << 20
-_LOCAL_BYTES = 1 << 20
+FIRST_REQUEST_BYTES = 1 << 20
+_LEAST_REQUEST_BYTES = 256 << 10
 
 
 def read_range(file: File, start: int, stop: int, retrier: Retrier) -> bytes:
@@ -25,29 +24,63 @@ def read_range(file: File, start: int, stop: int, retrier: Retrier) -> bytes:
 
 def stream_range(file: File, start: int, stop: int, retrier: Retrier, request_bytes: int) -> Iterator[bytes]:
     """The bytes from ``start`` to ``stop``, a request at a time."""
+    download = _Download(file, start, retrier)
     stop = min(stop, file.size)
-    body: Iterator[bytes] = iter(())
+    while (left := stop - download.offset) > 0:
+        yield download.next_part(min(left, request_bytes))[:left]
 
-    def next_part() -> bytes:
-        nonlocal body
-        data = next(body, b"")
+
+class _Download:
+    """A file from an offset on, out of the disk cache where that has it."""
+
+    def __init__(self, file: File, offset: int, retrier: Retrier) -> None:
+        self.offset = offset
+        self._file = file
+        self._retrier = retrier
+        self._body: Iterator[bytes] = iter(())  # a server that ignores ranges goes on sending
+
+    def next_part(self, wanted: int) -> bytes:
+        """At least one byte, and maybe more than are wanted."""
+        data = self._retrier.call(self._file.name, partial(self._try, min(self._file.size, self.offset + wanted)))
+        self.offset += len(data)
+        return data
+
+    def _try(self, stop: int) -> bytes:
+        file, cache = self._file, self._file.store.cache
+        data = next(self._body, b"")
         if not data:
-            body = _request(file, start, min(stop, start + request_bytes), retrier)
-            data = next(body, b"")
+            if cache:
+                held, stop = cache.read(file, self.offset, stop)
+                if held:
+                    return held
+            self._body = file.store.request(file, self.offset, stop, self._retrier)
+            data = next(self._body, b"")
         if not data:
             raise ConnectionError("the answer was empty")
-        return data[: stop - start]
-
-    while start < stop:
-        data = retrier.call(file.name, next_part)
-        start += len(data)
-        yield data
+        if cache:
+            cache.write(file, self.offset, data, self._retrier)
+        return data
 
 
-def open_sequential(file: File, retrier: Retrier) -> io.BufferedReader:
-    """For reading front to back. Its reads are never short, so a decompressor behaves alike on any network."""
-    request_bytes = REQUEST_BYTES if file.protocol else _LOCAL_BYTES
-    return io.BufferedReader(RangedFile(file, retrier, request_bytes), 1 << 16)
+class OpenStreams:
+    """The files that a process reads front to back. Each holds its last request, so they share some memory."""
+
+    def __init__(self, nbytes: int = REQUEST_BYTES) -> None:
+        self._nbytes = nbytes
+        self._open: WeakSet[RangedFile] = WeakSet()
+
+    def open(self, file: File, retrier: Retrier) -> io.BufferedReader:
+        """Its reads are never short, so a decompressor behaves alike on any network."""
+        raw = RangedFile(file, retrier, self)
+        self._open.add(raw)
+        return io.BufferedReader(raw, 1 << 16)
+
+    def request_bytes(self, file: File, in_a_row: int) -> int:
+        """Requests grow while a file is read without a seek, so that a short look stays cheap."""
+        if not in_a_row:
+            return FIRST_REQUEST_BYTES
+        share = min(REQUEST_BYTES, in_a_row, self._nbytes // len(self._open)) if file.protocol else 0
+        return max(_LEAST_REQUEST_BYTES, share)
 
 
 class _Held(NamedTuple):
@@ -56,16 +89,16 @@ class _Held(NamedTuple):
 
 
 class RangedFile(io.RawIOBase):
-    """A seekable file for libraries that want one. It fetches ``request_bytes`` at a time, or just what is read."""
+    """A seekable file for libraries that want one. Unless it is one of ``streams``, it fetches just what is read."""
 
-    def __init__(self, file: File, retrier: Retrier, request_bytes: int = 0) -> None:
+    def __init__(self, file: File, retrier: Retrier, streams: OpenStreams | None = None) -> None:
         self._file = file
         self._retrier = retrier
-        self._request_bytes = request_bytes
+        self._streams = streams
         self._position = 0
         self._held: list[_Held] = []
-        self._stream: Iterator[bytes] | None = None
-        self._stream_position = 0
+        self._download: _Download | None = None
+        self._download_start = 0
 
     def hold(self, ranges: list[tuple[int, int]]) -> None:
         """Fetch these ranges, a request each, for the reads to come. Those held before are let go."""
@@ -97,75 +130,10 @@ class RangedFile(io.RawIOBase):
 
     def _fetch(self, wanted: int) -> _Held:
         start = self._position
-        if not self._request_bytes:
-            self.hold([(start, start + wanted)])
-            return self._held[0]
-        if self._stream is None or self._stream_position != start:
-            self._stream = stream_range(self._file, start, self._file.size, self._retrier, self._request_bytes)
-        self._held = [_Held(start, next(self._stream))]
-        self._stream_position = start + len(self._held[0].data)
+        if self._streams is None:
+            return _Held(start, read_range(self._file, start, start + wanted, self._retrier))
+        if self._download is None or self._download.offset != start:
+            self._download, self._download_start = _Download(self._file, start, self._retrier), start
+        request_bytes = self._streams.request_bytes(self._file, start - self._download_start)
+        self._held = [_Held(start, self._download.next_part(request_bytes))]
         return self._held[0]
-
-
-def _request(file: File, start: int, stop: int, retrier: Retrier) -> Iterator[bytes]:
-    if file.http_url:
-        yield from _http_get(file, start, stop, retrier)
-    elif file.protocol:
-        filesystem, path = url_to_fs(file.url, **file.options)
-        yield filesystem.cat_file(path, start=start, end=stop)
-    else:
-        yield _read_local(file, start, stop)
-
-
-def _read_local(file: File, start: int, stop: int) -> bytes:
-    with open(file.url, "rb", buffering=0) as local:
-        local.seek(start)
-        data = local.read(stop - start)
-    if not data:
-        raise _changed(file)
-    return data
-
-
-def _http_get(file: File, start: int, stop: int, retrier: Retrier) -> Iterator[bytes]:
-    # The Hub's client, for its proxy settings; it drops the token when a redirect leaves the host.
-    headers = {**file.headers, "Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-    parts: list[bytes] = []
-    with get_session().stream("GET", file.http_url, headers=headers, timeout=retrier.stall_seconds) as reply:
-        _check_reply(reply, file, start)
-        is_whole_file = reply.status_code == 200
-        if is_whole_file and (start or stop < file.size):
-            retrier.warn("A server ignores Range requests, so every seek downloads its file from the start.")
-        offset = 0 if is_whole_file else start
-        try:
-            for part in reply.iter_raw():
-                if retrier.closed.is_set():
-                    raise FetchError("the loader was closed", file.name)
-                if not is_whole_file:
-                    parts.append(part)  # gathered, so that no connection stays open while a lane rests
-                elif offset + len(part) > start:
-                    yield part[max(0, start - offset) :]
-                offset += len(part)
-        except Exception as error:
-            if not parts or isinstance(error, FetchError):
-                raise
-            retrier.note_retry(file.name, error)  # the next request starts where this one was cut
-    yield b"".join(parts)
-
-
-def _check_reply(reply: Any, file: File, start: int) -> None:
-    if reply.status_code == 416:
-        raise _changed(file)
-    if reply.status_code == 200:
-        size = reply.headers.get("Content-Length", "*")
-    elif reply.status_code == 206:
-        size = reply.headers.get("Content-Range", "*").rpartition("/")[2]
-    else:
-        raise StatusError(reply.status_code, reply.headers)
-    if size not in ("*", str(file.size)):
-        raise _changed(file)
-    if reply.status_code == 206 and not reply.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-        raise ConnectionError("the answer holds another range than the one asked for")
-
-
-def _changed(file: File) -> FetchError:
-    return FetchError(f"it had {file.size} bytes at the start and has changed since", file.name)

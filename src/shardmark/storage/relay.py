@@ -12,40 +12,41 @@ from typing import Any
 
 import fsspec
 
-from shardmark.storage.fetch import open_sequential
+from shardmark.storage.fetch import OpenStreams
 from shardmark.storage.files import File
 from shardmark.storage.retry import Retrier
 
 _PROTOCOL = "shardmark"
 _numbers = itertools.count()
-_relayed: dict[str, tuple[File, Retrier]] = {}  # by path
+_relayed: dict[str, tuple[File, Retrier, OpenStreams]] = {}  # by path
 
 
 class _RelayFileSystem(fsspec.AbstractFileSystem):
     protocol = _PROTOCOL
 
     def info(self, path: str, **kwargs: Any) -> dict[str, Any]:
-        file, _ = _relayed[self._strip_protocol(path)]
+        file, _, _ = _relayed[self._strip_protocol(path)]
         return {"name": path, "type": "file", "size": file.size}
 
     def _open(self, path: str, *args: Any, **kwargs: Any) -> Any:
-        return open_sequential(*_relayed[path])
+        file, retrier, streams = _relayed[path]
+        return streams.open(file, retrier)
 
 
 @contextmanager
-def relay(files: Sequence[File], retrier: Retrier) -> Iterator[Callable[[str], str]]:
+def relay(files: Sequence[File], retrier: Retrier, streams: OpenStreams) -> Iterator[Callable[[str], str]]:
     """Gives a function that turns the URL of any of these files into one that is read through us."""
     fsspec.register_implementation(_PROTOCOL, _RelayFileSystem, clobber=True)
-    remote = {file.url: file for file in files if file.protocol}
+    by_url = {file.url: file for file in files}
     paths = []
 
     def redirect(url: str) -> str:
-        if url not in remote:
+        if url not in by_url:
             return url
-        name = re.sub(r"[^\w.]", "_", posixpath.basename(remote[url].name))
+        name = re.sub(r"[^\w.]", "_", posixpath.basename(by_url[url].name))
         path = f"{next(_numbers)}/{name}"
         paths.append(path)
-        _relayed[path] = remote[url], retrier
+        _relayed[path] = by_url[url], retrier, streams
         return f"{_PROTOCOL}://{path}"
 
     try:

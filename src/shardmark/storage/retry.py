@@ -3,9 +3,12 @@
 Errors come from many clients, so they are told apart by their attributes and their causes, not by their classes.
 """
 
+import asyncio
 import errno
 import logging
 import re
+import socket
+import ssl
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -23,10 +26,14 @@ _EXPLANATIONS = {
     403: "access is denied; check the credentials, and accept the terms of a gated dataset",
     404: "the file is not there; it or its revision was removed, or it is private",
 }
-_LASTING_ERRNOS = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR)
-_LASTING_NAMES = ("OfflineModeIsEnabled", "NoCredentialsError")
-_MISTAKES = (DataError, MemoryError, ImportError, TypeError, AttributeError, NotImplementedError)
-_CLIENTS = ("aiohttp", "botocore", "httpcore", "httpx", "huggingface_hub", "requests", "urllib3")
+_PASSING_ERRNOS = {  # of networks, and of the disks that are mounted over them
+    *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN, errno.ENOBUFS, errno.EADDRNOTAVAIL),
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.ENETRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+}
+_CLIENTS = ("aiobotocore", "aiohttp", "azure", "botocore", "google", "httpcore", "httpx", "requests", "urllib3")
+_TRANSPORT_NAME = re.compile(r"Connect|Timeout|Transport|Protocol|Payload|Incomplete|Stream|Chunked|Service(Req|Res)")
+_LASTING_NAMES = ("OfflineModeIsEnabled", "SSLCertVerificationError", "UnsupportedProtocol", "LocalProtocolError")
+
 _backoff = tenacity.wait_random_exponential(multiplier=0.05, max=30)
 
 
@@ -93,7 +100,7 @@ def is_network_error(error: BaseException) -> bool:
     return any(
         isinstance(cause, ConnectionError | TimeoutError | FileNotFoundError | PermissionError)
         or bool(getattr(cause, "errno", None))
-        or type(cause).__module__.startswith(_CLIENTS)
+        or type(cause).__module__.startswith((*_CLIENTS, "huggingface_hub"))
         for cause in _causes(error)
     )
 
@@ -119,6 +126,10 @@ def _answer(error: BaseException) -> StatusError | None:
     for cause in _causes(error):
         reply = getattr(cause, "response", cause)
         status = getattr(reply, "status_code", None) or getattr(reply, "status", None)
+        if isinstance(reply, dict):  # botocore's
+            status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        elif type(cause).__name__ == "HttpError":  # gcsfs's
+            status = getattr(cause, "code", None)
         if isinstance(status, int):
             return StatusError(status, getattr(reply, "headers", None) or {})
     return None
@@ -136,20 +147,27 @@ def _asked_to_wait(error: BaseException) -> int:
 
 
 def _may_pass(error: BaseException) -> bool:
-    if isinstance(error, _MISTAKES) or not isinstance(error, Exception):
+    """Only what is known to pass does. All causes count, since fsspec reports a time-out as a missing file."""
+    causes = list(_causes(error))
+    if isinstance(error, DataError) or any(type(cause).__name__ in _LASTING_NAMES for cause in causes):
         return False
-    if answer := _answer(error):
+    if (answer := _answer(error)) and answer.status >= 300:
         return answer.status in (408, 429) or answer.status >= 500
-    root = _root_cause(error)  # fsspec reports a time-out as a missing file
-    if isinstance(root, FileNotFoundError | PermissionError) or getattr(root, "errno", None) in _LASTING_ERRNOS:
-        return False
-    if isinstance(error, FileNotFoundError | PermissionError) and hasattr(root, "response"):
-        return False  # s3fs, translating the bucket's own answer
-    return type(error).__name__ not in _LASTING_NAMES
+    return any(map(_is_transport_fault, causes))
+
+
+def _is_transport_fault(error: BaseException) -> bool:
+    if isinstance(error, ConnectionError | TimeoutError | asyncio.TimeoutError | socket.gaierror | ssl.SSLError):
+        return True
+    if isinstance(error, OSError) and error.errno in _PASSING_ERRNOS:
+        return True
+    return any(
+        kind.__module__.startswith(_CLIENTS) and _TRANSPORT_NAME.search(kind.__name__) for kind in type(error).mro()
+    )
 
 
 def _explain(error: BaseException) -> str:
-    if answer := _answer(error):
+    if (answer := _answer(error)) and answer.status >= 300:
         explanation = _EXPLANATIONS.get(answer.status)
         return f"HTTP {answer.status}: {explanation}" if explanation else f"HTTP {answer.status}"
     if isinstance(error, FileNotFoundError | PermissionError) and not _may_pass(error):

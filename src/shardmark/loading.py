@@ -1,0 +1,53 @@
+"""Lists the files of a job once, on one rank."""
+
+import os
+import pickle
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import torch.distributed as dist
+
+from shardmark.dataset import StatefulIterableDataset, as_recipe
+from shardmark.errors import DataError, summary, warn
+
+
+def load_once(load: Callable[[], Any], group: Any = None) -> StatefulIterableDataset:
+    """Call ``load`` on the first rank alone, and give every rank the recipe with its files looked up::
+
+        data = load_once(lambda: load_dataset("allenai/c4", "en", split="train", streaming=True))
+
+    ``load`` returns a stream, a recipe or a mixture. Every rank of ``group`` (default: all) must call this, since it is
+    a broadcast. The other ranks then make no request to the Hub's API. If ``load`` raises, so does every rank.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            warn("Without a process group, load_once lists the files on every rank. Call init_process_group first.")
+        return _listed(load)
+    if dist.get_rank(group):
+        message = _broadcast(None, group)
+        if isinstance(message, str):
+            raise DataError(f"load_once failed on the first rank with {message}")
+        received: StatefulIterableDataset = pickle.loads(zlib.decompress(message))
+        return received
+    try:
+        recipe = _listed(load)
+        message = zlib.compress(cloudpickle.dumps(recipe), 1)
+    except Exception as error:
+        _broadcast(summary(error), group)
+        raise
+    _broadcast(message, group)
+    return recipe
+
+
+def _listed(load: Callable[[], Any]) -> StatefulIterableDataset:
+    recipe = as_recipe(load())
+    recipe.state_dict()  # which looks the files up
+    return recipe
+
+
+def _broadcast(message: Any, group: Any) -> Any:
+    messages = [message]
+    dist.broadcast_object_list(messages, dist.get_global_rank(group, 0) if group else 0, group)
+    return messages[0]

@@ -1,0 +1,132 @@
+"""Threads that make the next items of iterators before they are needed, as far as a budget of bytes allows."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any, Generic, NamedTuple, TypeVar
+from weakref import WeakSet, ref
+
+T = TypeVar("T")
+
+_JOIN_SECONDS = 2
+_RECHECK_SECONDS = 0.5  # an item that is dropped unused frees its bytes without a word
+
+
+class Cost(NamedTuple):
+    """Of reading ahead in one source."""
+
+    threads: int  # that are of use
+    nbytes: int  # of one item
+
+
+class _Task:
+    """Its bytes count from when a thread starts on it, until its item is taken or dropped."""
+
+    def __init__(self, items: Iterator[Any], nbytes: int) -> None:
+        self.items = items
+        self.nbytes = nbytes
+        self.future: Future[Any] = Future()
+
+    def run(self) -> None:
+        try:
+            self.future.set_result(next(self.items, None))
+        except BaseException as error:
+            self.future.set_exception(error)
+
+
+class ReadAheadPool:
+    """Tasks start in the order of their coming. One that is larger than the budget runs alone."""
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._waiting: deque[ref[_Task]] = deque()
+        self._started: WeakSet[_Task] = WeakSet()
+        self._threads: list[threading.Thread] = []
+        self._changed = threading.Condition()
+        self._is_closed = False
+
+    def submit(self, items: Iterator[Any], cost: Cost) -> _Task:
+        task = _Task(items, cost.nbytes)
+        with self._changed:
+            self._waiting.append(ref(task))
+            self._changed.notify()
+        if len(self._threads) < cost.threads:
+            # A daemon, unlike an executor's threads: a stalled read must not keep the program from exiting.
+            thread = threading.Thread(target=self._work, name="shardmark-reader", daemon=True)
+            self._threads.append(thread)
+            thread.start()
+        return task
+
+    def take(self, task: _Task) -> Any:
+        """If no thread has come to it yet, it is made here: it may stand behind what other lanes need only later."""
+        if task.future.cancel():
+            return next(task.items, None)
+        try:
+            return task.future.result()
+        finally:
+            with self._changed:
+                self._started.discard(task)
+                self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
+
+    def _work(self) -> None:
+        while task := self._wait_for_task():
+            task.run()
+            del task  # or it would keep its item alive while this thread waits
+
+    def _wait_for_task(self) -> _Task | None:
+        with self._changed:
+            while not self._is_closed:
+                if task := self._start_next():
+                    self._changed.notify()  # there may be room for one more
+                    return task
+                self._changed.wait(_RECHECK_SECONDS if self._waiting else None)
+        return None
+
+    def _start_next(self) -> _Task | None:
+        while self._waiting:
+            task = self._waiting[0]()
+            if task and not task.future.cancelled():
+                used = sum(each.nbytes for each in self._started)
+                if used and used + task.nbytes > self._budget:
+                    return None
+            self._waiting.popleft()
+            if task and task.future.set_running_or_notify_cancel():
+                self._started.add(task)
+                return task
+        return None
+
+
+class ReadAhead(Generic[T]):
+    """An iterator whose first item is made in the background, and each further one once ``prefetch`` is called."""
+
+    def __init__(self, items: Iterator[T], pool: ReadAheadPool, cost: Cost) -> None:
+        self._items = items
+        self._pool = pool
+        self._cost = cost
+        self._next: _Task | None = None
+        self.prefetch()
+
+    def prefetch(self) -> None:
+        if self._next is None:
+            self._next = self._pool.submit(self._items, self._cost)
+
+    def __iter__(self) -> "ReadAhead[T]":
+        return self
+
+    def __next__(self) -> T:
+        task, self._next = self._next, None
+        item: T | None = self._pool.take(task) if task else next(self._items, None)
+        if item is None:
+            raise StopIteration
+        return item
