@@ -16,7 +16,7 @@ from shardmark.storage.retry import Notice, Retrier
 
 T = TypeVar("T")
 
-READ_AHEAD_BYTES = 12 << 20
+READ_AHEAD_BYTES = 10 << 20
 HELD_REQUEST_BYTES = 8 << 20
 """Both are for each lane of a process, so that a rank needs the same with any number of workers."""
 

@@ -198,7 +198,8 @@ class GroupDecoder:
     def _block(
         self, batch: pa.RecordBatch, first_row: int, picks: NDArray[np.intp] | None, compact: list[str]
     ) -> Block:
-        table = pa.Table.from_batches([batch])
+        # A copy of the exact size. The decoder's buffers grow by doubling, and would keep half as much again in use.
+        table = pa.Table.from_batches([pa.concat_batches([batch]) if batch.num_columns else batch])
         numbers = np.arange(first_row, first_row + len(batch))
         if picks is not None:
             numbers = np.intersect1d(numbers, picks, assume_unique=True)
@@ -223,5 +224,6 @@ class GroupDecoder:
 def _all_at_once(blocks: Blocks[int]) -> Blocks[int]:
     """Lets go of the decoder's copies of a page, and then of each block as it is used."""
     waiting = deque(blocks)
+    pa.default_memory_pool().release_unused()
     while waiting:
         yield waiting.popleft()

@@ -208,7 +208,7 @@ class Reader(ABC, Generic[C]):
 
     def footprint(self, file: int) -> Footprint:
         """From a file that stands for all."""
-        return Footprint(2 * PIECE_BYTES, PIECE_BYTES)
+        return Footprint(3 * PIECE_BYTES // 2, PIECE_BYTES)
 
     def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
         """About how many parts the files have that are best read whole. By default, each file is one."""

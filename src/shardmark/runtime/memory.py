@@ -19,8 +19,10 @@ from shardmark.runtime.teams import has_sizes
 from shardmark.stages.deal_out import DealOut
 from shardmark.stages.file_order import FileOrder
 from shardmark.stages.shuffle import Shuffle
+from shardmark.stages.tokenize import Tokenize
 
 _PROCESS_BYTES = 40 << 20  # for threads, and the libraries' own buffers
+_ENCODER_BYTES = 100 << 20
 _ALLOCATOR_FACTOR = 1.25
 _MOST_EXPANSION = 16  # that is expected of a compressed file
 _NOTABLE_SHARE = 0.8
@@ -60,6 +62,7 @@ class MemoryPlan:
         self.uses = []
         self._lanes = len(lanes)
         self._processes = processes
+        self._encoders = len({node.encoder for node in recipe.root.find(Tokenize)})
         for number, ((name, source), above) in enumerate(zip(recipe.sources, _above(recipe.root, _Above(state.lanes)))):
             lane = Lane(self.context, 0, above.lanes, state.run, recipe.seed, (0,), name, number, 0, above.shuffling)
             copies = sum(len({index % above.lanes for index in lanes[each::processes]}) for each in range(processes))
@@ -82,7 +85,7 @@ class MemoryPlan:
                     held += windows + places * row_bytes
         largest_piece = max(use.source.footprint.piece_bytes for use in self.uses)
         ahead = min(ahead, max(READ_AHEAD_BYTES * self._lanes, largest_piece * self._processes))
-        return _ALLOCATOR_FACTOR * (held + ahead) + _PROCESS_BYTES * self._processes
+        return _ALLOCATOR_FACTOR * (held + ahead) + _PROCESS_BYTES * self._processes + _ENCODER_BYTES * self._encoders
 
     def warning(self) -> str | None:
         """If the shuffles' buffers will not fit. It reads a piece of a source only where that may be so."""

@@ -31,7 +31,7 @@ from shardmark.stages.transform import Transform
 SMALL_BYTES = 64 << 20
 """A source of up to this size on disk may be read by every process."""
 
-_OPEN_BYTES = 40 << 20  # for the open places of one lane
+_OPEN_BYTES = 30 << 20  # for the open places of one lane
 _LEAST_TEAM_BYTES = 1 << 20
 _UNEVEN_UNITS = 64  # that a team needs to be a fair sample
 _EVEN_UNITS = 8  # the same, if all units are alike
