@@ -11,7 +11,6 @@ from weakref import WeakSet, ref
 T = TypeVar("T")
 
 _JOIN_SECONDS = 2
-_RECHECK_SECONDS = 0.5  # an item that is dropped unused frees its bytes without a word
 
 
 class Cost(NamedTuple):
@@ -37,26 +36,25 @@ class _Task:
 
 
 class ReadAheadPool:
-    """Tasks start in the order of their coming. One that is larger than the budget runs alone."""
+    """Tasks start in the order of their coming. One that is larger than the budget runs alone.
+
+    A thread lasts only while there is work for it, since allocators keep memory for each thread that lives.
+    """
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
         self._waiting: deque[ref[_Task]] = deque()
         self._started: WeakSet[_Task] = WeakSet()
-        self._threads: list[threading.Thread] = []
-        self._changed = threading.Condition()
-        self._is_closed = False
+        self._threads: set[threading.Thread] = set()
+        self._most_threads = 0
+        self._lock = threading.Lock()
 
     def submit(self, items: Iterator[Any], cost: Cost) -> _Task:
         task = _Task(items, cost.nbytes)
-        with self._changed:
+        with self._lock:
+            self._most_threads = max(self._most_threads, cost.threads)
             self._waiting.append(ref(task))
-            self._changed.notify()
-        if len(self._threads) < cost.threads:
-            # A daemon, unlike an executor's threads: a stalled read must not keep the program from exiting.
-            thread = threading.Thread(target=self._work, name="shardmark-reader", daemon=True)
-            self._threads.append(thread)
-            thread.start()
+            self._start_threads()
         return task
 
     def take(self, task: _Task) -> Any:
@@ -66,35 +64,35 @@ class ReadAheadPool:
         try:
             return task.future.result()
         finally:
-            with self._changed:
+            with self._lock:
                 self._started.discard(task)
-                self._changed.notify()
+                self._start_threads()
 
     def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify_all()
+        """It takes no lock, since the garbage collector may call it from a thread that has one."""
+        self._budget = -1
         deadline = time.monotonic() + _JOIN_SECONDS
-        for thread in self._threads:
-            if thread is not threading.current_thread():
+        for thread in list(self._threads):
+            if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
 
-    def _work(self) -> None:
-        while task := self._wait_for_task():
-            task.run()
-            del task  # or it would keep its item alive while this thread waits
+    def _start_threads(self) -> None:
+        while len(self._threads) < self._most_threads and (task := self._start_next()):
+            # A daemon, unlike an executor's threads: a stalled read must not keep the program from exiting.
+            thread = threading.Thread(target=self._work, args=([task],), name="shardmark-reader", daemon=True)
+            self._threads.add(thread)
+            thread.start()
 
-    def _wait_for_task(self) -> _Task | None:
-        with self._changed:
-            while not self._is_closed:
-                if task := self._start_next():
-                    self._changed.notify()  # there may be room for one more
-                    return task
-                self._changed.wait(_RECHECK_SECONDS if self._waiting else None)
-        return None
+    def _work(self, tasks: list[_Task]) -> None:
+        while tasks:
+            tasks.pop().run()  # with no name for it, which would keep its item alive
+            with self._lock:
+                tasks.extend(filter(None, [self._start_next()]))
+                if not tasks:
+                    self._threads.remove(threading.current_thread())
 
     def _start_next(self) -> _Task | None:
-        while self._waiting:
+        while self._waiting and self._budget >= 0:
             task = self._waiting[0]()
             if task and not task.future.cancelled():
                 used = sum(each.nbytes for each in self._started)

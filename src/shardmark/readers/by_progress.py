@@ -179,9 +179,8 @@ class _Merge:
             if may_be_short and max(self._time, place.opens) < horizon < place.closes:
                 stop = min(horizon, self._time_after(rows) or horizon)
                 break
-            # Load all that is due before asking again, but only one piece while the rows do not suffice.
             self._load_earliest()
-            if stop is None or not self._unread or self._unread[0][0] >= stop or self._rows > 4 * rows:
+            if not self._unread or self._unread[0][0] > horizon:  # places that are due together are loaded together
                 stop = self._time_after(rows)
         if stop is None:
             stop = max((place.horizon for place in self._active if place.loaded or place.skips), default=None)
@@ -192,7 +191,7 @@ class _Merge:
         self._time = stop
         self._active = [each for each in self._active if each.loaded or each.skips or not each.is_read]
         self._rows = sum(len(times) for place in self._active for _, times in place.loaded)
-        self._prefetch()
+        self._prefetch(stop + 2 * (stop - turn.start))
         return turn
 
     def _time_after(self, rows: int) -> int | None:
@@ -219,10 +218,11 @@ class _Merge:
             )
             place.pieces = self._node.source.read_ahead(self._lane, pieces)
 
-    def _prefetch(self) -> None:
-        """Halfway through a piece, start on the next one, which may be the first of the next place."""
-        for place in self._active:
-            if place.pieces and place.prefetch_at is not None and place.prefetch_at <= self._time and not place.is_read:
+    def _prefetch(self, soon: int) -> None:
+        """Start on a place's next piece, or the next place's first: halfway through a piece, or if it ends ``soon``."""
+        for place in sorted(self._active, key=lambda place: place.horizon):
+            is_due = place.prefetch_at is not None and (place.prefetch_at <= self._time or place.horizon <= soon)
+            if place.pieces and is_due and not place.is_read:
                 place.prefetch_at = None
                 place.pieces.prefetch()
                 self._start_up_to(min(place.horizon, place.closes))

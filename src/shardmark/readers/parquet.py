@@ -16,7 +16,7 @@ from shardmark.errors import DataError, summary
 from shardmark.order.seeds import derive_seed, digest, permutation
 from shardmark.pipeline.block import Block, no_rows
 from shardmark.pipeline.node import Blocks
-from shardmark.readers.parquet_footers import CORRUPT, Footers
+from shardmark.readers.parquet_footers import CORRUPT, Footer, Footers
 from shardmark.readers.parquet_groups import GroupDecoder, GroupRows, Selection
 from shardmark.readers.parquet_sizes import WHOLE_GROUP_BYTES, decoded_bytes, footprint
 from shardmark.readers.reader import (
@@ -34,6 +34,8 @@ from shardmark.readers.reader import (
 )
 from shardmark.storage.files import Location
 from shardmark.storage.retry import Retrier
+
+_USUAL_PLACES = 64  # that a process has open
 
 
 class ParquetReader(Reader[int]):
@@ -89,6 +91,7 @@ class ParquetReader(Reader[int]):
         if self._selection.condition is not None or self.policy.skip:  # the footer does not tell which rows are left
             return super().find(reading, rows)
         seen = 0
+        self._footer(reading)  # which raises if it is bad
         for group in self._own_rows(reading):
             if seen + group.size > rows:
                 return rows, group.start + rows - seen
@@ -98,20 +101,24 @@ class ParquetReader(Reader[int]):
     def read(self, reading: Reading, cursor: int | None) -> Blocks[int]:
         row = cursor or 0
         try:
-            own = self._own_rows(reading)
+            footer = self._footer(reading)
         except _BadFooter as error:
             raise UnreadableFile(error, counts=not reading.span.low) from None
+        own = self._own_rows(reading)
         require(row <= max((group.stop for group in own), default=0), "a cursor lies beyond its part of a file")
         left = [group._replace(start=max(group.start, row)) for group in own if group.stop > row]
         if left:
-            yield from self._decoder(reading).blocks(left)
+            yield from self._decoder(reading, footer).blocks(left)
 
     def footprint(self, file: int) -> Footprint:
         try:
-            metadata = self._footers.get(self.files[file], self.retrier()).metadata
-            return footprint(max(map(metadata.row_group, range(metadata.num_row_groups)), key=decoded_bytes))
+            footer = self._footers.get(self.files[file], self.retrier())
+            groups = map(footer.metadata.row_group, range(footer.metadata.num_row_groups))
+            of_rows = footprint(max(groups, key=decoded_bytes))
         except CORRUPT:
             return super().footprint(file)
+        footer_bytes = footer.nbytes * min(len(self.files), _USUAL_PLACES) // _USUAL_PLACES  # a file's places share it
+        return of_rows._replace(place_bytes=of_rows.place_bytes + footer_bytes)
 
     def profile(self, file: int) -> Profile | None:
         try:
@@ -123,12 +130,12 @@ class ParquetReader(Reader[int]):
 
     def pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
         try:
-            own = self._own_rows(reading)
+            footer = self._footer(reading)
         except _BadFooter as error:
             skip = self.policy.reject(error, reading.lane.branch, rows=0, files=1)
             yield FilePiece.of(no_rows() if reading.span.low else no_rows(skip), 0, 1)
             return
-        decoder = self._decoder(reading)
+        own, decoder = self._own_rows(reading), self._decoder(reading, footer)
         total = sum(group.size for group in own)
         done = 0
 
@@ -144,18 +151,22 @@ class ParquetReader(Reader[int]):
                 yield from starmap(partial(as_piece, after - batch[-1].stop), decoder.decode(batch))
             done = after
 
-    def _decoder(self, reading: Reading) -> GroupDecoder:
-        file = self.files[reading.span.file]
-        return GroupDecoder(file, self._footers.get(file, reading.retrier), self._selection, reading, self.policy)
+    def _footer(self, reading: Reading) -> Footer:
+        """Lanes that share a file fetch it once. Hold it, or a large one may leave the cache between two uses."""
+        file = reading.span.file
+        once = reading.lane.context.share((id(self), file), _Once)
+        try:
+            with once.lock:
+                return self._footers.get(self.files[file], reading.retrier)
+        except CORRUPT as error:
+            raise _BadFooter(f"is no readable parquet file: {summary(error)}", self.name(file)) from None
+
+    def _decoder(self, reading: Reading, footer: Footer) -> GroupDecoder:
+        return GroupDecoder(self.files[reading.span.file], footer, self._selection, reading, self.policy)
 
     def _own_rows(self, reading: Reading) -> list[GroupRows]:
         span = reading.span
-        once = reading.lane.context.share((id(self), span.file), _Once)
-        try:
-            with once.lock:  # lanes that share a file fetch its footer once
-                groups = self._groups(span.file, reading.bounds, reading.retrier)
-        except CORRUPT as error:
-            raise _BadFooter(f"is no readable parquet file: {summary(error)}", self.name(span.file)) from None
+        groups = self._groups(span.file, reading.bounds, reading.retrier)
         if span.splits_units(len(groups)):
             return self._split_groups(reading, groups)
         return [groups[i] for i in span.cut(len(groups))]

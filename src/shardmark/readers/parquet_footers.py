@@ -1,7 +1,9 @@
 """The footers of parquet files: fetched in one request where possible, and kept in a cache of bounded size."""
 
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any
+from weakref import WeakValueDictionary
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,16 +13,18 @@ from shardmark.storage.files import File
 from shardmark.storage.retry import Retrier
 
 FOOTER_CACHE_BYTES = 32 << 20
+_CHUNK_BYTES = 700  # for each column of each group, once parsed
 _LEAST_BYTES = 1 << 15  # that a footer is taken to need in memory
 
 CORRUPT = (pa.ArrowException, OSError, ValueError, TypeError)
 """What pyarrow raises for a damaged file."""
 
 
-class Footer(NamedTuple):
+@dataclass(frozen=True)
+class Footer:
     metadata: pq.FileMetaData
     starts: list[int]  # the first row of each group, and then the number of rows
-    nbytes: int
+    nbytes: int  # in memory, roughly
 
     @property
     def rows(self) -> int:
@@ -32,12 +36,16 @@ class Footers:
 
     def __init__(self) -> None:
         self._cache: dict[str, Footer] = {}
+        self._in_use: WeakValueDictionary[str, Footer] = WeakValueDictionary()  # cached, or held by an open place
         self._share = 0.001  # of a file's size that its footer takes, as the last one suggests
 
+    def __reduce__(self) -> Any:
+        return Footers, ()
+
     def get(self, file: File, retrier: Retrier) -> Footer:
-        if footer := self._cache.get(file.url):
+        if footer := self._in_use.get(file.url):
             return footer
-        footer = self._cache[file.url] = self._fetch(file, retrier)
+        footer = self._cache[file.url] = self._in_use[file.url] = self._fetch(file, retrier)
         cached = dict(self._cache)
         if len(cached) > 1 and sum(max(each.nbytes, _LEAST_BYTES) for each in cached.values()) > FOOTER_CACHE_BYTES:
             self._cache.pop(next(iter(cached)), None)
@@ -52,4 +60,6 @@ class Footers:
         metadata = pq.read_metadata(pa.BufferReader(tail))
         self._share = min(0.05, 1.25 * nbytes / file.size)
         rows = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
-        return Footer(metadata, [0, *accumulate(rows)], nbytes)
+        return Footer(
+            metadata, [0, *accumulate(rows)], nbytes + _CHUNK_BYTES * metadata.num_row_groups * metadata.num_columns
+        )
