@@ -1,5 +1,6 @@
 """The examples and the short chaos run, as users start them."""
 
+import json
 import multiprocessing
 import runpy
 import subprocess
@@ -54,3 +55,19 @@ def test_a_framework_example_goes_on_from_its_checkpoint(run_forked, tmp_path, f
 
 def test_a_short_chaos_run(user_env):
     assert "none lost, repeated or out of order" in run(user_env, "benchmarks/chaos.py", "--kills", 8)
+
+
+def test_a_run_changes_in_flight(user_env, tmp_path):
+    told = run(user_env, "examples/change_in_flight.py", tmp_path)
+    assert "pack(512" in told and "exclude(1 files" in told and "'books' starts from its beginning" in told
+    logs = [json.loads((tmp_path / f"log-{phase}.json").read_text()) for phase in range(4)]
+    seen = set()
+    for phase, log in enumerate(logs):
+        rows = {("/".join(Path(file).parts[-2:]), row) for file, row in log["rows"]}
+        assert len(rows & seen) <= sum(each["may repeat"] for each in logs[: phase + 1]) < 3000
+        assert any(file == "web/train-1.parquet" for file, _ in rows) == (phase < 2)
+        seen |= rows
+    sizes = {"web/train-0.parquet": 3000, "web/train-2.parquet": 2100, "web/train-3.parquet": 900}
+    assert {
+        (file, row) for file, size in (sizes | {"books/train-0.parquet": 150}).items() for row in range(size)
+    } <= seen

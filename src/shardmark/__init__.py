@@ -1,13 +1,16 @@
 """Stream Hugging Face datasets into PyTorch and resume exactly."""
 
 from shardmark.checkpoint.merge import merge_states
-from shardmark.dataset import StatefulIterableDataset, mix
+from shardmark.dataset import StatefulIterableDataset
 from shardmark.errors import DataError, StateMismatchError
 from shardmark.loader.loader import StatefulDataLoader
 from shardmark.loading import load_once
+from shardmark.mixing import mix
 from shardmark.pipeline.origins import Origin
+from shardmark.runtime.change import ChangeReport
 
 __all__ = [
+    "ChangeReport",
     "DataError",
     "Origin",
     "StateMismatchError",

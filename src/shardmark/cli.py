@@ -85,6 +85,8 @@ def _describe(state: State) -> dict[str, Any]:
         "run length": state.run,
         "recipe": {name or "main": lines for name, lines in state.fingerprint.items()},
     }
+    if progress := state.progress():
+        report["progress"] = {name or "all": round(share, 4) for name, share in sorted(progress.items())}
     if schedule := current_weights(state):
         report["weights"] = {str(start): weights for start, weights in schedule}
     if commits := {content.commit for content in state.contents.values()} - {""}:

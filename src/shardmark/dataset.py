@@ -7,27 +7,29 @@ from typing import Any, Literal
 
 import datasets
 import torch
+from datasets.formatting import get_format_type_from_alias
 from torch.utils.data import IterableDataset, get_worker_info
 
+from shardmark.checkpoint.chain import Shuffling
 from shardmark.checkpoint.encoding import dump_state
-from shardmark.checkpoint.fingerprint import BRANCH_SEPARATOR
 from shardmark.checkpoint.state import MAX_LANES
 from shardmark.distributed.ranks import DataRank, given_rank
 from shardmark.errors import agreed, whole_number
-from shardmark.hf.translate import translate
+from shardmark.hf.translate import limited, translate
 from shardmark.hf.tree import node_split
-from shardmark.pipeline.lane import FaultPolicy, Shuffling
+from shardmark.pipeline.lane import FaultPolicy
 from shardmark.pipeline.node import AnyNode, Node
 from shardmark.runtime.adapter import Settings
 from shardmark.runtime.loop import Hooks, Loop
 from shardmark.runtime.recipe_adapter import Definition, SampleAdapter
 from shardmark.stages import columns
-from shardmark.stages.format import Format, Formatting
-from shardmark.stages.mix import Mix, as_schedule
+from shardmark.stages.batch_by_length import BatchByLength
+from shardmark.stages.format import Format, Formatting, Reformat, row_format
 from shardmark.stages.pack import Packing, pack
 from shardmark.stages.repeat import Repeat
 from shardmark.stages.shuffle import Shuffle
-from shardmark.stages.tokenize import Tokenize
+from shardmark.stages.slice import Slice
+from shardmark.stages.tokenize import Tokenize, special_id
 from shardmark.stages.transform import Transform
 from shardmark.stages.transform_call import Call
 from shardmark.storage.cache import DiskCache
@@ -45,6 +47,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
     Alone or in another loader it splits by worker, and by rank only when given ``rank`` and ``world_size``.
     A fresh run is in order 2, or with ``order=1`` in that of the first release. A loaded state keeps its own.
     With ``cache_dir``, up to ``cache_size`` of what is fetched stays on disk, for all processes that name the folder.
+    ``exclude`` leaves out files, by name or glob, and may change at a resume with ``strict=False``.
     """
 
     _shared_epoch: "_SharedEpoch | None"
@@ -62,6 +65,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
         order: Literal[1, 2] | None = None,
         cache_dir: "str | os.PathLike[str] | None" = None,
         cache_size: int | str = "100GB",
+        exclude: Names = (),
     ) -> None:
         if order not in (None, 1, 2):
             raise ValueError(f"order must be 1 or 2, not {order!r}.")
@@ -73,11 +77,13 @@ class StatefulIterableDataset(IterableDataset[Any]):
             raise ValueError(f"retry_seconds must not be negative, and is {retry_seconds!r}.")
         self._lanes = None if lanes is None else int(lanes)
         self._order = order
+        self._format: str | None = None  # of with_format
         self._rank = given_rank(rank, world_size)
         if isinstance(source, datasets.IterableDataset):
             self._rank = agreed("rank and world size", self._rank, node_split(source))
             policy = FaultPolicy(on_error == "skip", whole_number("max_skipped", max_skipped, 0), retry_seconds)
-            source = translate(source, policy, None if cache_dir is None else DiskCache(cache_dir, cache_size))
+            cache = None if cache_dir is None else DiskCache(cache_dir, cache_size)
+            source = translate(source, policy, cache, [os.fspath(name) for name in columns.listed(exclude)])
         elif not isinstance(source, Node):
             pick = " Pick a split." if isinstance(source, Mapping) else ""
             raise TypeError(
@@ -117,9 +123,10 @@ class StatefulIterableDataset(IterableDataset[Any]):
                 drop_last_batch=drop_last_batch,
                 remove_columns=removed,
                 fn_kwargs=fn_kwargs or {},
+                kind=self._format,
             )
             node = Transform(self._node, call)
-        return self._then(node if features is None else Format(node, Formatting(features)))
+        return self._then(self._formatted(node if features is None else Format(node, Formatting(features))))
 
     def filter(
         self,
@@ -141,8 +148,9 @@ class StatefulIterableDataset(IterableDataset[Any]):
             batched=batched,
             batch_size=batch_size,
             fn_kwargs=fn_kwargs or {},
+            kind=self._format,
         )
-        return self._then(Transform(self._node, call))
+        return self._then(self._formatted(Transform(self._node, call)))
 
     def select_columns(self, column_names: Names) -> "StatefulIterableDataset":
         """Keep only these columns. The others are not read, unless a function before this may need them."""
@@ -152,6 +160,30 @@ class StatefulIterableDataset(IterableDataset[Any]):
         """Drop these columns."""
         return self._then(columns.remove(self._node, column_names))
 
+    def rename_column(self, original_column_name: str, new_column_name: str) -> "StatefulIterableDataset":
+        """Give a column another name."""
+        return self._then(columns.rename(self._node, {original_column_name: new_column_name}))
+
+    def cast_column(self, column: str, feature: Any) -> "StatefulIterableDataset":
+        """Cast a column to a feature of datasets, as in ``cast_column("audio", Audio(sampling_rate=16_000))``."""
+        return self._then(Reformat(self._node, {column: feature}, None, sets_kind=False))
+
+    def with_format(self, type: str | None = None) -> "StatefulIterableDataset":
+        """Give values as "torch" or "numpy" arrays, also to functions. With "arrow" or "pandas" they get tables."""
+        recipe = copy.copy(self)
+        recipe._format = get_format_type_from_alias(type)
+        return recipe._then(Reformat(self._node, {}, row_format(recipe._format), sets_kind=True))
+
+    def take(self, n: int) -> "StatefulIterableDataset":
+        """Keep ``n`` samples in all, the same in each epoch. Before any shuffle or filter, they are the first rows."""
+        count = whole_number("n", n, 0)
+        return self._then(limited(self._node, 0, count) or Slice(self._node, count, takes=True))
+
+    def skip(self, n: int) -> "StatefulIterableDataset":
+        """Leave out the samples that ``take(n)`` keeps with the same lanes."""
+        count = whole_number("n", n, 0)
+        return self._then(limited(self._node, count, None) or Slice(self._node, count, takes=False))
+
     def repeat(self, num_times: int | None) -> "StatefulIterableDataset":
         """Make an epoch of so many passes, or of endless ones for None. A shuffle before it is new in each pass."""
         return self._then(Repeat(self._node, None if num_times is None else max(0, num_times)))
@@ -159,6 +191,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
     def tokenize(self, tokenizer: Any, column: str = "text", *, fast: bool = True) -> "StatefulIterableDataset":
         """Replace ``column`` with ``input_ids``, as ``tokenizer(text)`` gives them.
 
+        It takes a tokenizer of transformers, tokenizers, tiktoken or SentencePiece, or a function from text to ids.
         With ``fast``, another encoder does the work if it is installed and agrees with the tokenizer.
         """
         return self._then(Tokenize(self._node, tokenizer, column, fast))
@@ -170,11 +203,14 @@ class StatefulIterableDataset(IterableDataset[Any]):
         *,
         position_ids: bool = False,
         labels: bool = False,
-        eos_token_id: int | None = None,
+        eos_token_id: int | Literal[False] | None = None,
         pad_token_id: int | None = None,
         columns: Sequence[str] | None = None,
         window: int = 256,
         remainder: Literal["drop", "pad"] = "drop",
+        bos_token_id: int | None = None,
+        shift: bool = False,
+        source_ids: bool = False,
     ) -> "StatefulIterableDataset":
         """Pack ``input_ids`` into tensors of ``seq_len``, with EOS after each document.
 
@@ -182,6 +218,8 @@ class StatefulIterableDataset(IterableDataset[Any]):
         and masked in ``labels``. "whole" fits documents into ``window`` sequences at a time and pads; a longer one is
         first cut into pieces of ``seq_len``.
         ``columns`` are packed alongside (default: all that have a number for each token).
+        ``eos_token_id=False`` puts nothing between documents, and ``bos_token_id`` goes in front of each. ``shift``
+        gives ``labels`` as the next tokens. ``source_ids`` numbers each token's source, by a mixture's sorted names.
         """
         if mode not in ("concat", "whole"):
             raise ValueError(f'mode must be "concat" or "whole", not {mode!r}.')
@@ -197,8 +235,25 @@ class StatefulIterableDataset(IterableDataset[Any]):
             columns=[columns] if isinstance(columns, str) else columns,
             window=whole_number("window", window),
             remainder=remainder,
+            bos_token_id=None if bos_token_id is None else whole_number("bos_token_id", bos_token_id, 0),
+            shift=shift,
+            source_ids=source_ids,
         )
         return self._then(pack(self._node, packing))
+
+    def batch_by_length(
+        self, max_tokens: int, column: str = "input_ids", window: int = 1000, *, pad_token_id: int | None = None
+    ) -> "StatefulIterableDataset":
+        """Group each ``window`` of samples by length into batches of at most ``max_tokens``, padding included::
+
+            loader = StatefulDataLoader(data.tokenize(tokenizer).batch_by_length(16_384), batch_size=None)
+
+        Batches have an ``attention_mask``. Under 5% of all is padding: the tokenizer's pad token, or its EOS, or 0.
+        """
+        pads = (pad_token_id, special_id(self._node, "pad_token_id"), special_id(self._node, "eos_token_id"), 0)
+        pad = next(each for each in pads if each is not None)
+        max_tokens, window = whole_number("max_tokens", max_tokens), whole_number("window", window)
+        return self._then(BatchByLength(self._node, max_tokens, column, window, pad))
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the next pass. Another loader's workers iterate copies, so there it is needed for a reshuffle."""
@@ -238,6 +293,10 @@ class StatefulIterableDataset(IterableDataset[Any]):
     def _definition(self) -> Definition:
         return Definition(self._node, self._lanes, self._order)
 
+    def _formatted(self, node: AnyNode) -> AnyNode:
+        """What a function returns is formatted too."""
+        return Reformat(node, {}, row_format(self._format), sets_kind=True) if row_format(self._format) else node
+
     def _then(self, node: AnyNode) -> "StatefulIterableDataset":
         recipe = copy.copy(self)
         recipe._start_with(node)
@@ -268,29 +327,5 @@ class _SharedEpoch:
         return int(epoch) if is_new else None
 
 
-def mix(sources: Mapping[str, Any], weights: Mapping[Any, Any]) -> StatefulIterableDataset:
-    """An endless mixture of recipes or streams, by name. Each source starts again when it runs out::
-
-        mix({"web": web, "code": code}, {"web": 0.8, "code": 0.2})
-        mix({"web": web, "code": code}, {0: {"web": 4, "code": 1}, 1_000_000: {"web": 1, "code": 1}})
-
-    The second form changes the weights at a number of samples. A resume may change weights and sources.
-    """
-    if not isinstance(sources, Mapping) or not all(map(_is_source_name, sources)):
-        raise TypeError(f"sources must be a dict by name, and a name is some text without {BRANCH_SEPARATOR!r}.")
-    schedule = as_schedule(weights, set(sources))
-    recipes = {name: as_recipe(sources[name]) for name in sorted(sources)}
-    nodes = {name: each._node if each._node.endless else Repeat(each._node, None) for name, each in recipes.items()}
-    mixed = StatefulIterableDataset(Mix(nodes, schedule))
-    mixed._lanes = agreed("lanes", *(recipe._lanes for recipe in recipes.values()))
-    mixed._order = agreed("orders", *(recipe._order for recipe in recipes.values()))
-    mixed._rank = agreed("rank and world size", *(recipe._rank for recipe in recipes.values()))
-    return mixed
-
-
 def as_recipe(source: Any) -> StatefulIterableDataset:
     return source if isinstance(source, StatefulIterableDataset) else StatefulIterableDataset(source)
-
-
-def _is_source_name(name: object) -> bool:
-    return isinstance(name, str) and bool(name) and BRANCH_SEPARATOR not in name

@@ -31,7 +31,18 @@ def detail(state):
     parsed = parse_state(state)
     parsed.reader_options = {}
     parsed.order = 1  # of datasets that are no streams, whose order is the same in both
+    for cursor in parsed.cursors.values():
+        cursor.bookmark = without_last_zeros(cursor.bookmark)
     return parsed
+
+
+def without_last_zeros(value):
+    """Cursors have gained a last field, which is 0 in order 1."""
+    if isinstance(value, dict):
+        return {key: without_last_zeros(each) for key, each in value.items()}
+    if not isinstance(value, list):
+        return value
+    return without_last_zeros(value[:-1]) if value[-1:] == [0] else list(map(without_last_zeros, value))
 
 
 @pytest.mark.parametrize(("number", "entry"), RUNS)

@@ -25,6 +25,7 @@ class Bookmark(Cursor, frozen=True):
 
     cursor: object
     rows: Count
+    check: Count = 0  # of the origins of those rows, if a function of the user's may change which they are
 
 
 START = Bookmark(None, 0)

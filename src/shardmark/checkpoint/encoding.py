@@ -41,6 +41,9 @@ def parse_state(saved: object) -> State:
     require(state.order <= saved["format"], "its order is newer than its format")
     _check_lanes(state)
     _check_weights(state)
+    if saved["format"] == 1:  # its pack took eos_token_id=False for token 0
+        for lines in state.fingerprint.values():
+            lines[:] = [line.replace("eos=False", "eos=0") if line.startswith("pack(") else line for line in lines]
     return state
 
 
@@ -64,6 +67,9 @@ def _check_lanes(state: State) -> None:
     contradiction = "its lanes contradict each other"
     require(state.known <= state.position, contradiction)
     require(all(0 <= lane < state.lanes for lane in (*state.ends, *state.dropped, *state.cursors)), contradiction)
+    if state.new_start:
+        has_all = len(state.cursors) == state.lanes and "" in state.chains
+        require(has_all and state.new_start.position <= state.known, "it lacks the start of its changed recipe")
     for lane, cursor in state.cursors.items():
         require(cursor.count <= state.position, f"the cursor of lane {lane} lies beyond the position")
 

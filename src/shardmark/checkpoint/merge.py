@@ -7,7 +7,19 @@ from shardmark.checkpoint.encoding import dump_state, parse_state
 from shardmark.checkpoint.fingerprint import check_same_recipe
 from shardmark.errors import StateMismatchError
 
-_MUST_AGREE = ("epoch", "position", "lanes", "run", "weight_changes", "findings", "order", "teams", "spreads")
+_MUST_AGREE = (
+    "epoch",
+    "position",
+    "lanes",
+    "run",
+    "weight_changes",
+    "findings",
+    "order",
+    "teams",
+    "spreads",
+    "changes",
+    "new_start",
+)
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

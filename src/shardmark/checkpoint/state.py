@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from shardmark.checkpoint.chain import Chain, NewStart
 from shardmark.checkpoint.cursor import Count
 from shardmark.order.sequence import samples_before
 
@@ -40,6 +41,7 @@ class LaneCursor(msgspec.Struct, array_like=True, gc=False):
     bookmark: object = None
     totals: dict[str, Totals] = {}
     first_draws: dict[int, Count] = {}  # by the position of a weight change, the mixture's first draw under it
+    done: dict[str, float] = {}  # by branch, how much of all its data this lane has been through
 
     @property
     def dropped_tokens(self) -> int:
@@ -53,7 +55,7 @@ class WeightChange(msgspec.Struct, array_like=True):
     schedule: Schedule
 
 
-class Content(msgspec.Struct, array_like=True, omit_defaults=True):
+class Content(msgspec.Struct, array_like=True):
     """A digest of the ids that a store gives its files' contents, and the Hub commit that held them."""
 
     kind: str
@@ -84,6 +86,9 @@ class State(msgspec.Struct, kw_only=True):
     teams: dict[str, Annotated[int, msgspec.Meta(ge=1)]] = {}  # as how many lanes some nodes run
     spreads: dict[str, Annotated[int, msgspec.Meta(ge=1)]] = {}  # how many open places of a source fit in memory
     dropped: dict[int, Count] = {}  # the tokens that each dry lane has dropped, if any
+    chains: dict[str, Chain] = {}  # of the main line, and of each source of a mixture on it
+    changes: Count = 0  # loads with strict=False in this epoch
+    new_start: NewStart | None = None
 
     def copy(self) -> "State":
         twin = copy.copy(self)
@@ -98,9 +103,13 @@ class State(msgspec.Struct, kw_only=True):
     def at_start(self, epoch: int) -> "State":
         """The same run at the start of an epoch. Of a mixture's weights, the latest stay."""
         weights = [WeightChange(0, change.schedule) for change in self.weight_changes[-1:]]
-        return msgspec.structs.replace(
+        start = msgspec.structs.replace(
             self, epoch=epoch, position=0, step=0, known=0, ends={}, dropped={}, cursors={}, weight_changes=weights
         )
+        if self.new_start:  # the arrangement served to go on from the old recipe, and is now made anew
+            start.teams, start.spreads, start.chains = {}, {}, {}
+        start.changes, start.new_start = 0, None
+        return start
 
     def lane_counts(self) -> dict[int, int]:
         """How many samples of each lane are known to lie before the position."""
@@ -122,6 +131,15 @@ class State(msgspec.Struct, kw_only=True):
         """Every rank knows those of the dry lanes, while another rank's cursors may be old."""
         in_cursors = {lane: cursor.dropped_tokens for lane, cursor in self.cursors.items()}
         return sum((in_cursors | self.dropped).values())
+
+    def progress(self) -> dict[str, float]:
+        """By branch, the share of its data that is delivered. Lanes whose cursors are old are taken to keep pace."""
+        counted = sum(cursor.count for cursor in self.cursors.values())
+        done: dict[str, float] = {}
+        for cursor in self.cursors.values():
+            for branch, share in cursor.done.items():
+                done[branch] = done.get(branch, 0) + share * self.position / max(1, counted)
+        return done
 
     def totals(self) -> dict[str, Totals]:
         """Each source's totals over the lanes. ``passes`` counts those that every lane has finished."""

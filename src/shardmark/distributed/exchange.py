@@ -35,6 +35,7 @@ class _PackedCursor(msgspec.Struct, array_like=True, gc=False):
     bookmark: msgspec.Raw
     totals: dict[str, Totals]
     first_draws: dict[int, int]
+    done: dict[str, float]
 
 
 _decode_snapshots = msgspec.json.Decoder(list[_Snapshot]).decode
@@ -106,7 +107,7 @@ def _adopt(state: State, snapshot: _Snapshot) -> None:
     cursors = state.cursors
     for lane, packed in _decode_cursors(snapshot.cursors).items():
         if lane not in cursors or packed.count >= cursors[lane].count:
-            cursors[lane] = LaneCursor(packed.count, packed.bookmark, packed.totals, packed.first_draws)
+            cursors[lane] = LaneCursor(packed.count, packed.bookmark, packed.totals, packed.first_draws, packed.done)
 
 
 def _is_kept(number: int, newest: int) -> bool:
@@ -117,7 +118,7 @@ def _is_kept(number: int, newest: int) -> bool:
 def _validity(state: State) -> str:
     """Cursors are of use only to a state that has the same of these."""
     weights = [(change.position, change.schedule) for change in state.weight_changes[-1:]]
-    return digest(state.epoch, state.order, state.lanes, state.run, weights)
+    return digest(state.epoch, state.order, state.lanes, state.run, weights, state.changes)
 
 
 def _leave(owner: int, keys: KeySpace) -> None:

@@ -11,20 +11,22 @@ from typing import Any
 from datasets import IterableDataset
 from datasets.utils.sharding import _merge_gen_kwargs
 
+from shardmark.checkpoint.chain import Shuffling
 from shardmark.hf import tree
 from shardmark.hf.first_rows import FirstRows, can_number
 from shardmark.hf.formats import reader_for
 from shardmark.hf.shards import StreamShards
 from shardmark.hf.tree import Step, kind_of
-from shardmark.pipeline.lane import FaultPolicy, Shuffling
+from shardmark.pipeline.lane import FaultPolicy
 from shardmark.pipeline.node import AnyNode
+from shardmark.readers.exclusion import exclude_files
 from shardmark.readers.fallback import FallbackReader
 from shardmark.readers.holdout import Holdout
 from shardmark.readers.source import Source
 from shardmark.stages import columns
 from shardmark.stages.concatenate import Concatenate
 from shardmark.stages.file_order import ByOrder, FileOrder
-from shardmark.stages.format import Format, Formatting
+from shardmark.stages.format import Format, Formatting, Reformat
 from shardmark.stages.interleave import Interleave
 from shardmark.stages.repeat import Repeat
 from shardmark.stages.shuffle import Shuffle
@@ -36,9 +38,23 @@ _ROW_BY_ROW = (*tree.INVISIBLE, "Formatted", "SelectColumns", "Mapped", "Filtere
 _RANDOM = ("BufferShuffled", "RandomlyCycling", "InterleavedShards")  # we give their rows in another order
 
 
-def translate(stream: IterableDataset, policy: FaultPolicy, cache: DiskCache | None) -> AnyNode:
-    top = tree.top_step(stream)
-    translator = _Translator(policy, cache)
+def translate(stream: IterableDataset, policy: FaultPolicy, cache: DiskCache | None, exclude: Sequence[str]) -> AnyNode:
+    root = _translate(tree.top_step(stream), _Translator(policy, cache))
+    if exclude:
+        exclude_files(_sources(root), exclude)
+    return root
+
+
+def _sources(node: AnyNode) -> list[Source]:
+    """Those that run in order 2, and those that describe them."""
+    if isinstance(node, ByOrder):
+        return _sources(node.order_2) + node.order_1.find(Source)
+    return (
+        [node] if isinstance(node, Source) else [each for child in node.inputs().values() for each in _sources(child)]
+    )
+
+
+def _translate(top: Step, translator: "_Translator") -> AnyNode:
     if kind_of(top) == "Formatted" and top.formatting and top.ex_iterable.iter_arrow:
         formatting = Formatting(top.features, top.formatting.format_type, True, top.token_per_repo_id, last=True)
         return Format(translator.node(top.ex_iterable), formatting)
@@ -96,9 +112,9 @@ class _Translator:
             case "Repeat":
                 return Repeat(self.node(step.ex_iterable), step.num_times)
             case "Skip":
-                return _limited(replace(self, shuffled=False).node(step.ex_iterable), max(0, step.n), None)
+                return limited(replace(self, shuffled=False).node(step.ex_iterable), max(0, step.n), None)
             case "Take":
-                return _limited(replace(self, shuffled=False).node(step.ex_iterable), 0, max(0, step.n))
+                return limited(replace(self, shuffled=False).node(step.ex_iterable), 0, max(0, step.n))
             case "VerticallyConcatenated" if step.ex_iterables:
                 parts = self._parts(_regrouped(step.ex_iterables) if self.shuffled else step.ex_iterables)
                 return Concatenate(parts) if len(parts) > 1 else parts["0"]
@@ -170,13 +186,15 @@ def _function_stage(step: Step, parent: AnyNode) -> AnyNode:
     return Transform(parent, call)
 
 
-def _limited(node: AnyNode, skip: int, take: int | None) -> AnyNode | None:
+def limited(node: AnyNode, skip: int, take: int | None) -> AnyNode | None:
     """Move ``skip`` or ``take`` down to the files, past stages that give one row for each row."""
     if isinstance(node, Source):
         return None if node.holdouts else node.limited(skip, take)
     if isinstance(node, Transform) and (node.call.filters or node.call.batched):
         return None
-    if isinstance(node, Format | columns.Columns | Transform) and (parent := _limited(node.parent, skip, take)):
+    if isinstance(node, Format | Reformat | columns.Columns | Transform) and (
+        parent := limited(node.parent, skip, take)
+    ):
         return node.with_parent(parent)
     return None
 

@@ -20,7 +20,7 @@ class LoaderAdapter(DatasetAdapter):
         """The steps of an epoch, or TypeError."""
 
     @abstractmethod
-    def explain(self, state: State) -> dict[str, Any]:
+    def explain(self, state: State, steps: int) -> dict[str, Any]:
         """The plan, for ``explain.render``."""
 
     def peek_executor(self, state: State, reports: Reports) -> Executor:

@@ -5,6 +5,7 @@ from typing import Any
 
 from shardmark.checkpoint.state import State
 from shardmark.errors import printable
+from shardmark.loader.mixture_plan import plan_mixture
 from shardmark.readers.source import Source
 from shardmark.runtime.adapter import Settings
 from shardmark.runtime.lookup import UNNAMED
@@ -20,7 +21,7 @@ _RESUME = {
 }
 
 
-def stream(recipe: Recipe, state: State, settings: Settings, lanes: list[int]) -> dict[str, Any]:
+def stream(recipe: Recipe, state: State, settings: Settings, lanes: list[int], steps: int) -> dict[str, Any]:
     """The plan of a rank that reads these lanes. It reads one piece of each source, to learn the size of its rows."""
     sources = {}
     workers = max(1, settings.num_workers)
@@ -32,6 +33,7 @@ def stream(recipe: Recipe, state: State, settings: Settings, lanes: list[int]) -
     plan: dict[str, Any] = {"sources": sources}
     if "" not in dict(recipe.sources):
         plan["stages"] = state.fingerprint[""]
+    plan |= plan_mixture(recipe, state, steps * settings.batch_size * settings.rank.world_size, steps)
     if encoders := {node.encoder.name for node in recipe.root.find(Tokenize)}:
         plan["encoders"] = sorted(encoders)
     if causes := [node.cause for node in recipe.root.find(FileOrder)]:

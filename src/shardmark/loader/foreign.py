@@ -84,7 +84,7 @@ class ForeignAdapter(LoaderAdapter):
     def provenance(self, tags: list[Tag]) -> list[list[Origin]]:
         raise TypeError(f"A {type(self.dataset).__name__} does not tell where its samples come from.")
 
-    def explain(self, state: State) -> dict[str, Any]:
+    def explain(self, state: State, steps: int) -> dict[str, Any]:
         has_state = hasattr(self.dataset, "load_state_dict")
         return {
             "data": state.fingerprint[""],

@@ -112,7 +112,7 @@ class IndexedAdapter(LoaderAdapter):
     def length(self) -> int:
         return self.count_steps(len(self._sampler), self._world_size)
 
-    def explain(self, state: State) -> dict[str, Any]:
+    def explain(self, state: State, steps: int) -> dict[str, Any]:
         return {
             "data": state.fingerprint[""],
             "read by": "seeking",

@@ -1,11 +1,13 @@
 """The loader that users hold. It picks an adapter for its dataset, and leaves the iteration to the one loop."""
 
+import math
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import datasets
 from torch.utils.data import DataLoader, IterableDataset
+from typing_extensions import Self
 
 from shardmark.checkpoint.encoding import dump_state
 from shardmark.checkpoint.state import State
@@ -21,6 +23,7 @@ from shardmark.loader.pinning import pinned
 from shardmark.loader.streams import StreamAdapter
 from shardmark.pipeline.origins import Origin
 from shardmark.runtime.adapter import Settings, Step
+from shardmark.runtime.change import ChangeReport
 from shardmark.runtime.collate import Collator
 from shardmark.runtime.loop import Hooks, Loop
 
@@ -88,9 +91,28 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         self._loop.collect_cursors(self._loop.progress.state)
         return self._loop.progress.save(self._fresh)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from any one rank's state. ``StateMismatchError`` leaves the loader as it was."""
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> ChangeReport | None:
+        """Go on from any one rank's state. ``StateMismatchError`` leaves the loader as it was.
+
+        With ``strict=False`` the recipe may differ. Sources go on where they were, and changed stages start afresh::
+
+            report = loader.load_state_dict(state, strict=False)  # the same state on every rank
+            print(report.changes, report.max_repeated_rows)
+        """
+        if not strict:
+            return self._loop.load_changed(self._adapter(), state_dict)
         self._loop.load(self._adapter(), state_dict)
+        return None
+
+    def close(self) -> None:
+        """Stop the workers and threads at once, as leaving ``with loader:`` does. The state stays."""
+        self._loop.shut_down()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
     def seek(self, step: int) -> None:
         """Make the next batch number ``step`` of this epoch, from 0. Call it on every rank."""
@@ -118,9 +140,9 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             raise RuntimeError("There is no last batch yet: iterate, or call peek().")
         return last.adapter.provenance(last.step.tags)
 
-    def explain(self) -> str:
-        """The plan: how each source is read, the lanes, the memory, and what a resume will cost."""
-        return explain.render(self._plan())
+    def explain(self, steps: int = 100_000) -> str:
+        """The plan: how each source is read, the memory, what a resume costs, and a mixture's passes in ``steps``."""
+        return explain.render(self._plan(whole_number("steps", steps)))
 
     def stats(self) -> dict[str, float]:
         """Counts for a logger. Those of data cover this epoch on all ranks; the rest, this loader's life here."""
@@ -128,6 +150,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         self._loop.collect_cursors(state)
         reports = self._loop.reports
         return explain.totals(state) | {
+            "progress": 1.0 if self._loop.progress.finished else self._progress(state),
             "retries": reports.retries,
             "worker_restarts": reports.worker_restarts,
             "padding": self.padding,
@@ -145,7 +168,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
     def _batches(self, ticket: int) -> Iterator[Any]:
         hooks = Hooks(
             self._adapter,
-            overtaken="A newer loop over this loader has taken over. To look at a batch, use peek().",
+            overtaken="The loader was closed, or a newer loop over it has taken over. To look at a batch, use peek().",
             finish_batch=self._finish_batch,
             looks_ahead=self._accelerator is not None,
             prepare_steps=pinned if self.pin_memory else iter,
@@ -186,14 +209,22 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             multiprocessing_context=self.multiprocessing_context,
         )
 
+    def _progress(self, state: State) -> float:
+        if isinstance(self.dataset, StatefulIterableDataset):
+            return min(state.progress().get("", 0.0), math.inf if self._endless else 1.0)
+        try:
+            return state.step / max(1, len(self))
+        except TypeError:
+            return 0.0
+
     def _fresh(self) -> State:
         return self._adapter().fresh()
 
     def _state(self) -> State:
         return self._loop.progress.current(self._fresh)
 
-    def _plan(self) -> dict[str, Any]:
-        return self._adapter().explain(self._snapshot())
+    def _plan(self, steps: int = 100_000) -> dict[str, Any]:
+        return self._adapter().explain(self._snapshot(), steps)
 
     # The rest is for frameworks that fetch batches ahead of their use.
 

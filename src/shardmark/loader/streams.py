@@ -1,15 +1,17 @@
 """The adapter of our own recipes. It decides which lanes a rank reads, and warns where that will be slow."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
+from shardmark.checkpoint.encoding import parse_state
 from shardmark.checkpoint.state import State
-from shardmark.errors import DataError
+from shardmark.errors import DataError, StateMismatchError
 from shardmark.loader import explain
 from shardmark.loader.adapter import LoaderAdapter
 from shardmark.order.sequence import PieceQueue, walk
 from shardmark.order.topology import Topology, divisors
 from shardmark.runtime.adapter import Iteration, Step
+from shardmark.runtime.change import ChangeReport
 from shardmark.runtime.delivery import Delivery, Ending
 from shardmark.runtime.recipe_adapter import RecipeAdapter
 from shardmark.runtime.runs import RunBuffer
@@ -21,10 +23,31 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
     def length(self) -> int:
         raise TypeError("A stream has no len(): its rows are not counted ahead. Train for a number of steps.")
 
-    def explain(self, state: State) -> dict[str, Any]:
+    def accept(self, saved: Mapping[str, Any]) -> State:
+        try:
+            return super().accept(saved)
+        except StateMismatchError as error:
+            if not self._could_change(saved):
+                raise
+            raise StateMismatchError(f"{error} To go on under this recipe, load it with strict=False.") from None
+
+    def accept_changed(self, saved: Mapping[str, Any]) -> tuple[State, ChangeReport]:
+        state, fresh = parse_state(saved), self.fresh()
+        self.check_pins(state)
+        state, report = self.recipe.change(state, fresh)
+        self.adopt(state, fresh)
+        return state, report
+
+    def _could_change(self, saved: Mapping[str, Any]) -> bool:
+        try:
+            return bool(self.accept_changed(saved)[1].changes)
+        except StateMismatchError:
+            return False
+
+    def explain(self, state: State, steps: int) -> dict[str, Any]:
         self.prepare(state)
         lanes = self._lanes_to_read(state, self._topology(state), has_peers=self.settings.rank.group is not None)
-        return explain.stream(self.recipe, state, self.settings, lanes)
+        return explain.stream(self.recipe, state, self.settings, lanes, steps)
 
     def steps(self, iteration: Iteration) -> Generator[Step, None, None]:
         state, rank = iteration.state, self.settings.rank.rank

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from shardmark.checkpoint.chain import Shuffling
 from shardmark.checkpoint.state import Schedule
 from shardmark.errors import DataError, FetchError, summary
 from shardmark.pipeline.block import Block, Skip
+from shardmark.pipeline.checks import Checker
 from shardmark.pipeline.context import ProcessContext
 from shardmark.pipeline.origins import Tag, first_code
 from shardmark.storage.retry import is_network_error
@@ -36,12 +38,12 @@ class FaultPolicy:
             )
 
 
-class Shuffling(NamedTuple):
-    """The arguments of ``shuffle``."""
+@dataclass(slots=True)
+class Gauge:
+    """A node sets this before it yields a block: how much of all its data this lane had been through, and now has."""
 
-    seed: int
-    buffer_size: int
-    spread: int | None
+    before: float = 0
+    after: float = 0
 
 
 @dataclass
@@ -72,6 +74,10 @@ class Lane:
     shuffling: Shuffling | None = None  # of the nearest shuffle above
     wants: Callable[[str], bool] = all_columns  # whether anything above needs a column
     weights: LaneWeights | None = None  # for the mixture that a resume may reweight
+    scope: tuple[int | str, ...] = ()  # tells apart the passes that have one key, for what lanes share
+    checker: Checker | None = None  # in order 2
+    gauge: Gauge = field(default_factory=Gauge)
+    done: dict[str, float] = field(default_factory=dict)  # the latest of each input of a combination, by branch
 
     def share(self, index: int) -> int:
         """The part of the data that a lane reads. It moves with each pass, so that no rows are favoured."""

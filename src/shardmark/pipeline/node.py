@@ -7,15 +7,17 @@ rows that follow. None is the start. Nodes do not change while they run, so all 
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
+import msgspec
 from typing_extensions import Self
 
 from shardmark.checkpoint.cursor import START, Bookmark, Cursor, parse_cursor
 from shardmark.checkpoint.fingerprint import branch_name
 from shardmark.checkpoint.state import Fingerprint
 from shardmark.pipeline.block import Block
-from shardmark.pipeline.lane import FaultPolicy, Lane
+from shardmark.pipeline.lane import FaultPolicy, Gauge, Lane
 from shardmark.pipeline.stream import RowStream
 
 C = TypeVar("C")
@@ -60,7 +62,15 @@ class Node(ABC, Generic[C]):
         return self.open(lane, parse_cursor(self.cursor_type, saved))
 
     def stream(self, lane: Lane, bookmark: Bookmark = START) -> RowStream:
-        return RowStream(self.resume(lane, bookmark.cursor), self.policy, bookmark)
+        lane = replace(lane, gauge=Gauge())
+        checker = lane.checker if self.calls_functions() else None
+        rows = RowStream(self.resume(lane, bookmark.cursor), self.policy, bookmark, checker, lane.gauge)
+        rows.may_end_early = bool(lane.checker and lane.checker.changes)
+        return rows
+
+    def calls_functions(self) -> bool:
+        """Whether its rows depend on a function of the user's, which may have been edited since a state was saved."""
+        return any(node.calls_functions() for node in self.inputs().values())
 
     def cursors(self, saved: object) -> Iterator[tuple["AnyNode", Any]]:
         """Validate a saved cursor, and yield it and all those within it, each with its node."""
@@ -136,6 +146,7 @@ class Stage(SingleInput[S]):
     """
 
     start: S  # the cursor in front of the first row
+    sets_gauge = False
 
     @abstractmethod
     def blocks(self, rows: RowStream, lane: Lane, cursor: S) -> Blocks[S]:
@@ -148,7 +159,20 @@ class Stage(SingleInput[S]):
     def open(self, lane: Lane, cursor: S | None) -> Blocks[S]:
         cursor = cursor or self.start
         rows = self.parent.stream(self.input_lane(lane), cursor.input)
-        return self.blocks(rows, lane, cursor)
+        return self._gauged(self.blocks(rows, lane, cursor), rows, lane.gauge)
+
+    def starting_at(self, bookmark: Bookmark) -> S:
+        """The cursor from which it begins afresh, on an input that is under way."""
+        return msgspec.structs.replace(self.start, input=bookmark)
+
+    def _gauged(self, blocks: Blocks[S], rows: RowStream, gauge: Gauge) -> Blocks[S]:
+        """A block is as far as the input that was taken for it. A stage that holds much back sets the gauge itself."""
+        rows.load()
+        gauge.after = rows.done
+        for item in blocks:
+            if not self.sets_gauge:
+                gauge.before, gauge.after = gauge.after, rows.done
+            yield item
 
     @property
     def cursor_type(self) -> type[S]:

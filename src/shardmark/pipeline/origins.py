@@ -29,6 +29,8 @@ class Address(NamedTuple):
 CODE_BYTES = len(Address._fields) * FIELD_BITS // 8
 PASS_SHIFT = 3 * FIELD_BITS
 """Codes that are equal above this bit come from one pass of one source."""
+WITHIN_SOURCE = 1 << 4 * FIELD_BITS
+"""A code modulo this lacks only the number of its source."""
 
 
 def encode(address: Address) -> int:
@@ -90,6 +92,9 @@ class OriginLookup(Protocol):
 
     def branch(self, code: int | None) -> str:
         """The name of the source's branch, as the totals have it."""
+
+    def source_id(self, code: int) -> int:
+        """Where the name of its source stands among the sorted names of the recipe's outermost mixture."""
 
 
 class CurrentRow:

@@ -14,7 +14,7 @@ from shardmark.checkpoint.cursor import Count, Cursor, parse_cursor, require
 from shardmark.order.layout import Place, Spread
 from shardmark.order.seeds import derive_seed
 from shardmark.pipeline.block import Block, Skip, join, no_rows
-from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.lane import Gauge, Lane
 from shardmark.pipeline.node import Blocks
 from shardmark.pipeline.read_ahead import ReadAhead
 from shardmark.readers.compact import expanded
@@ -24,6 +24,7 @@ from shardmark.readers.source import Source
 
 _PASS = 1 << 44  # the length of a pass, in ticks
 _TURN_ROWS = 1024
+LEAST_UNSORTED_WINDOW = _TURN_ROWS // 2
 _FINE_ROWS = 32
 _NO_TIMES = np.zeros(0, np.int64)
 
@@ -45,18 +46,18 @@ class ByProgress(PlaceReader[TimeCursor]):
         self, source: Source, spread: Spread, needs_equal_lanes: bool, scatters: bool, window: int, is_fine: bool
     ) -> None:
         super().__init__(source, spread, needs_equal_lanes, scatters)
-        self._sorts = is_fine or window < _TURN_ROWS // 2
+        self._sorts = is_fine or window < LEAST_UNSORTED_WINDOW
         self._turn_rows = _TURN_ROWS if self._sorts else window
-        self._block_rows = _FINE_ROWS if is_fine else self._turn_rows
+        self._block_rows = _FINE_ROWS if is_fine else max(_FINE_ROWS, window or _TURN_ROWS)
 
     def progress(self, saved: object) -> float:
         cursor = parse_cursor(TimeCursor, saved)
         return cursor.time / _PASS if cursor else 0.0
 
     def open(self, lane: Lane, cursor: TimeCursor | None) -> Blocks[TimeCursor]:
-        return self._blocks(_Merge(self, lane, cursor or TimeCursor(0, ())))
+        return self._blocks(_Merge(self, lane, cursor or TimeCursor(0, ())), lane.gauge)
 
-    def _blocks(self, merge: "_Merge") -> Blocks[TimeCursor]:
+    def _blocks(self, merge: "_Merge", gauge: Gauge) -> Blocks[TimeCursor]:
         while turn := merge.next_turn(self._turn_rows, may_be_short=self._sorts):
             block, times = turn.rows()
             if self._sorts and block.tags:
@@ -69,6 +70,7 @@ class ByProgress(PlaceReader[TimeCursor]):
                 stop = int(np.searchsorted(times, after)) if after < turn.stop else len(times)
                 part = block.cut(start, stop)
                 part = Block(part.data, part.tags, turn.skips(before, after), part.features)
+                gauge.before, gauge.after = (merge.share_of_data * min(1, time / _PASS) for time in (before, after))
                 yield part, TimeCursor(after, turn.overdue(after))
                 start = stop
 
@@ -161,6 +163,7 @@ class _Merge:
         self._places = self._layout.places(lane.share(lane.index))
         require(all(index < len(self._places) for index in cursor.overdue), "a cursor names a place that is not there")
         self._time = cursor.time
+        self.share_of_data = sum(map(node.share_of_data, self._places))
         assert lane.shuffling
         seed = derive_seed(lane.shuffling.seed, lane.key, lane.index)
         every = (_OpenPlace(index, place, seed) for index, place in enumerate(self._places))

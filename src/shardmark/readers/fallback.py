@@ -59,6 +59,7 @@ class FallbackReader(Reader[int]):
         self.shards = shards
         self.pure = shards.pure
         self.shards_are_files = len(shards.locations) == shards.count
+        self.reads_file_by_file = self.pure and self.shards_are_files
 
     def access(self) -> Access:
         return "replaying"

@@ -62,15 +62,24 @@ class PlaceReader(Node[C]):
         places = self.layout(lane).places(lane.index)
         return sum(not place.opens for place in places) if lane.shuffling else 1
 
+    def share_of_data(self, place: Place) -> float:
+        """Of the whole source, less the files that are left out."""
+        span, (low, high) = place.span, place.share
+        if span.file in self.source.excluded:
+            return 0
+        return self.source.weights[span.file] * float(span.high - span.low) * (high - low) / self.source.included_bytes
+
     def read_place(self, lane: Lane, layout: Layout, place: Place, start: int) -> Iterator[Loaded]:
         """From the piece that holds ``start`` on."""
+        if place.span.file in self.source.excluded:
+            return iter(())
         reading = self.source.reader.reading(lane, place.span, self.source.bounds(place.span.file))
         pieces_from = partial(self.source.reader.pieces, reading)
         if place.share == EVERY_ROW:
             pieces: Iterator[FilePiece] = filter(lambda piece: piece.stop > start, pieces_from(start))
         else:
             shares = (lane.share(index) for index in lane.neighbours())
-            key = id(self), lane.key, place.number
+            key = id(self), lane.scope, lane.key, place.number
             tee: Tee[FilePiece] = lane.context.share(key, lambda: Tee(layout.count_sharers(place, list(shares))))
             pieces = _through(TeeReader(tee, start, partial(pieces_from, start)), pieces_from, start)
         return map(partial(self._load, lane, place), pieces)

@@ -162,6 +162,7 @@ class Reader(ABC, Generic[C]):
     kind: str  # for the fingerprint
     cursor_type: Any = RowNumber  # ``C`` again, for validation
     pure = True  # it runs none of the user's code, so a thread may read ahead
+    reads_file_by_file = True  # and not a generator's shards, or a whole chain that datasets runs
 
     def __init__(self, listing: Listing, policy: FaultPolicy) -> None:
         self.listing = listing

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from shardmark.checkpoint.cursor import START, Bookmark, Count, Cursor, parse_cursor, require
 from shardmark.checkpoint.state import Fingerprint
 from shardmark.order.deal import Deal, Span, default_spread
-from shardmark.order.seeds import derive_seed
+from shardmark.order.seeds import derive_seed, digest
 from shardmark.pipeline.block import Block, join
 from shardmark.pipeline.lane import Lane, all_columns
 from shardmark.pipeline.node import AnyNode, Blocks, Node
@@ -73,6 +73,8 @@ class Source(Node[SourceCursor]):
         self.rows = rows
         self.holdouts = holdouts
         self.extent = Extent()
+        self.excluded: frozenset[int] = frozenset()  # files that keep their places, and are not read
+        self.included_bytes = 1
         self.footprint = Footprint(0, 0)
         self.unit_bytes: float | None = (
             None  # the mean size of the parts that are best read whole, unless those are files
@@ -86,13 +88,18 @@ class Source(Node[SourceCursor]):
         start, stop = self.rows.start + skip, self.rows.stop
         if take is not None:
             stop = start + take if stop is None else min(stop, start + take)
-        return Source(self.reader, RowRange(start if stop is None else min(start, stop), stop))
+        source = Source(self.reader, RowRange(start if stop is None else min(start, stop), stop))
+        source.excluded = self.excluded
+        return source
 
     def fingerprint(self) -> Fingerprint:
         lines = [f"{self.reader.kind}: {describe_files(self.reader.files)}"]
         if self.rows != ALL_ROWS:
             lines.append(f"rows {self.rows.start} to {self.rows.stop}")
-        return {"": lines + self.reader.settings()}
+        lines += self.reader.settings()
+        if self.excluded:
+            lines.append(f"exclude({len(self.excluded)} files, {digest(sorted(self.excluded))})")
+        return {"": lines}
 
     def check_extent(self, saved: list[int]) -> None:
         require(self.rows != ALL_ROWS and len(saved) == len(Extent._fields), "it has bounds that fit no skip or take")
@@ -112,6 +119,7 @@ class Source(Node[SourceCursor]):
         bounds = [self.bounds(file) for file in range(len(sizes))]
         self.weights = [self._weigh(file, size, bounds[file]) for file, size in enumerate(sizes)]
         self.nbytes = sum(self.weights)
+        self.included_bytes = max(1, self.nbytes - sum(self.weights[file] for file in self.excluded))
         self.units = self.reader.count_units(self.weights, bounds)
         if self.nbytes:
             self.footprint = self.reader.footprint(self.largest_file)
@@ -200,7 +208,7 @@ class Source(Node[SourceCursor]):
         return self.read_ahead(lane, blocks)
 
     def _read_span(self, lane: Lane, span: Span, deal: Deal | None, cursor: object) -> Blocks[object]:
-        if span.low >= span.high or cursor == LOST:
+        if span.low >= span.high or cursor == LOST or span.file in self.excluded:
             return iter(())
         return self.reader.read_or_skip(self.reader.reading(lane, span, self.bounds(span.file), deal), cursor)
 

@@ -12,6 +12,7 @@ from shardmark.distributed.coordinator import Coordinator
 from shardmark.distributed.ranks import DataRank
 from shardmark.order.seeds import derive_seed
 from shardmark.pipeline.origins import Origin, OriginLookup, Tag, Trace
+from shardmark.runtime.change import ChangeReport
 from shardmark.runtime.collate import Collator
 from shardmark.runtime.jobs import Executor, Work
 from shardmark.runtime.lookup import IndexLookup
@@ -90,6 +91,10 @@ class DatasetAdapter(ABC):
         self.adopt(state, fresh)
         return state
 
+    def accept_changed(self, saved: Mapping[str, Any]) -> tuple[State, ChangeReport]:
+        """As ``accept``, for a state whose recipe may differ. Only a recipe of ours can."""
+        return self.accept(saved), ChangeReport((), 0)
+
     def prepare(self, state: State) -> None:  # noqa: B027
         """Do once what every worker needs."""
 
@@ -113,6 +118,7 @@ class DatasetAdapter(ABC):
             f"dry lanes {derive_seed(sorted(state.ends.items()), state.known):x}",
             f"contents {[content.digest for _, content in sorted(state.contents.items())]}",
             f"options {sorted(state.reader_options.items())}",
+            f"{state.changes} changes, {state.new_start} (with strict=False, all ranks must load the same state)",
             f"weights {current_weights(state)}",
         ]
 

@@ -30,7 +30,7 @@ class LaneReader:
     def __init__(
         self, root: AnyNode, lane: Lane, cursor: LaneCursor, reweighting: LaneReweighting, branches: Sequence[str]
     ) -> None:
-        self._lane = replace(lane, weights=reweighting.weights)
+        self._lane = replace(lane, weights=reweighting.weights, done=dict(cursor.done))
         self._count = cursor.count
         self._totals = cursor.totals
         self._reweighting = reweighting
@@ -46,9 +46,16 @@ class LaneReader:
         bookmark: object = self._samples.bookmark()
         if get_worker_info():
             bookmark = msgspec.to_builtins(bookmark)  # plain lists pickle several times faster
-        cursor = LaneCursor(self._count, bookmark, self._totals, self._reweighting.first_draws)
+        done = self._done() if lane.checker else {}
+        cursor = LaneCursor(self._count, bookmark, self._totals, self._reweighting.first_draws, done)
         notices = lane.context.take_notices()
         return Run(lane.index, start, len(block), payload, bool(collate), block.tags, cursor, block.skips, notices)
+
+    def _done(self) -> dict[str, float]:
+        """A combination's inputs are as far as it has drawn, so they are scaled back to what is delivered."""
+        delivered, drawn = self._samples.done, self._lane.done.get("")
+        scale = min(1, delivered / drawn) if drawn else 1
+        return {name: round(share * scale, 9) for name, share in self._lane.done.items()} | {"": round(delivered, 9)}
 
     def _fast_forward(self, start: int) -> None:
         while self._count < start:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from shardmark.checkpoint.fingerprint import BRANCH_SEPARATOR
 from shardmark.errors import DataError
 from shardmark.pipeline import origins
 from shardmark.pipeline.origins import Origin
@@ -28,6 +29,11 @@ class SourceLookup:
         """All sources of a recipe, with the names of their branches, in the order of their numbers."""
         self._sources = sources
         self._anchors: dict[int, _Anchor] = {}
+        names = [name.partition(BRANCH_SEPARATOR)[0] for name, _ in sources]
+        self._source_ids = list(map(sorted(set(names)).index, names))
+
+    def source_id(self, code: int) -> int:
+        return self._source_ids[code // origins.WITHIN_SOURCE]
 
     def locate(self, code: int) -> Origin:
         source, file, code_of_row_0 = self._anchors.get(code >> origins.FIELD_BITS) or self._find_anchor(code)
@@ -72,3 +78,6 @@ class IndexLookup:
 
     def branch(self, code: int | None) -> str:
         return ""
+
+    def source_id(self, code: int) -> int:
+        return 0

@@ -9,10 +9,12 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
+from shardmark.checkpoint.encoding import dump_state
 from shardmark.checkpoint.state import State
 from shardmark.distributed.peers import Peers
 from shardmark.errors import summary, whole_number
 from shardmark.runtime.adapter import DatasetAdapter, Iteration, Step
+from shardmark.runtime.change import ChangeReport
 from shardmark.runtime.jobs import Executor, InlineExecutor
 from shardmark.runtime.progress import Progress
 from shardmark.runtime.reports import Reports
@@ -102,6 +104,20 @@ class Loop:
     def load(self, adapter: DatasetAdapter, saved: Any) -> None:
         self.progress.load(adapter.accept(saved), saved)
         self._next_epoch = None
+
+    def load_changed(self, adapter: DatasetAdapter, saved: Any) -> ChangeReport:
+        state, report = adapter.accept_changed(saved)
+        self.progress.load(state, dump_state(state))
+        self._next_epoch = None
+        return report
+
+    def shut_down(self) -> None:
+        """End the loop that is under way, and all workers. A later loop starts them again."""
+        self._ticket += 1
+        self._has_failed = False
+        self.stop()
+        if self.workers:
+            self.workers.release(is_idle=False)
 
     def set_next_epoch(self, epoch: int) -> None:
         """While a loop runs, this waits for its end."""

@@ -6,19 +6,22 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardmark.checkpoint.chain import Shuffling
 from shardmark.checkpoint.state import State
 from shardmark.errors import DataError
 from shardmark.pipeline.context import READ_AHEAD_BYTES, ProcessContext
-from shardmark.pipeline.lane import Lane, Shuffling
+from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
 from shardmark.readers.places import PlaceReader
 from shardmark.readers.reader import ROW_OVERHEAD_BYTES
 from shardmark.readers.source import Source
 from shardmark.runtime.recipe import Recipe
 from shardmark.runtime.teams import has_sizes
+from shardmark.stages.continued import ReadAsBefore
 from shardmark.stages.deal_out import DealOut
 from shardmark.stages.file_order import FileOrder
 from shardmark.stages.shuffle import Shuffle
+from shardmark.stages.slice import Slice
 from shardmark.stages.tokenize import Tokenize
 
 _PROCESS_BYTES = 40 << 20  # for threads, and the libraries' own buffers
@@ -126,8 +129,8 @@ def _above(node: AnyNode, above: _Above) -> Iterator[_Above]:
     """How the nodes above each source read it, from this node down."""
     if isinstance(node, Source):
         yield above
-    elif isinstance(node, Shuffle | FileOrder):
-        above = above._replace(shuffling=node.shuffling if isinstance(node, Shuffle) else None)
+    elif isinstance(node, Shuffle | FileOrder | Slice | ReadAsBefore):
+        above = above._replace(shuffling=getattr(node, "shuffling", None))
     elif isinstance(node, DealOut):
         above = above._replace(lanes=node.teams)
     elif isinstance(node, PlaceReader):

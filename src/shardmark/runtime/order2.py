@@ -5,15 +5,16 @@
 3. Shuffled sources and concatenations are read by progress.
 """
 
-from dataclasses import dataclass, replace
 from typing import Any
 
+from msgspec.structs import replace
+
+from shardmark.checkpoint.chain import Above
 from shardmark.checkpoint.cursor import require
 from shardmark.checkpoint.fingerprint import branch_name
 from shardmark.checkpoint.state import State
 from shardmark.order.layout import Spread
 from shardmark.order.topology import LANES_PER_RANK
-from shardmark.pipeline.lane import Shuffling
 from shardmark.pipeline.node import AnyNode, BlockStage, SingleInput
 from shardmark.readers.by_progress import ByProgress
 from shardmark.readers.in_order import InOrder
@@ -26,6 +27,7 @@ from shardmark.stages.interleave import Interleave
 from shardmark.stages.pack import ConcatPack, Pack
 from shardmark.stages.repeat import Repeat
 from shardmark.stages.shuffle import Shuffle
+from shardmark.stages.slice import Slice
 from shardmark.stages.tokenize import Tokenize
 from shardmark.stages.transform import Transform
 
@@ -35,31 +37,14 @@ _STREAMS_IN_ALL = 10_240  # the same for whole files, each of which is a request
 _MOST_OPEN_PLACES = 256  # of small data, in one process
 
 
-@dataclass(frozen=True)
-class Above:
-    """What a node must know of the nodes above it."""
-
-    lanes: int  # that it is to run as, unless it needs fewer
-    all_lanes: int
-    branch: str = ""
-    depth: int = 0  # within the branch
-    shuffling: Shuffling | None = None
-    feeds_shuffle: bool = False  # that shuffle takes its rows as they come
-    feeds_samples: bool = True  # each of its rows becomes one sample, in this order
-    needs_equal_lanes: bool = False
-    needs_progress: bool = False
-
-    @property
-    def name(self) -> str:
-        return f"{self.branch}/{self.depth}"
-
-
 class Decisions:
     """What depends on a look at the data. The state's decisions hold, and a planner adds those that it lacks."""
 
     def __init__(self, state: State, planner: Planner | None) -> None:
         self._state = state
         self._planner = planner
+        self.are_final = planner is not None
+        self.bottoms: dict[str, Above] = {}  # how the outermost source or combination of each branch is read
 
     def count_teams(self, node: AnyNode, above: Above) -> int:
         """As how many lanes a node is to run: a divisor of ``above.lanes``."""
@@ -77,7 +62,9 @@ class Decisions:
         decided = self._state.spreads
         if above.name not in decided and self._planner:
             members = min(LANES_PER_RANK, above.all_lanes // above.lanes)
-            decided[above.name] = min(_MOST_OPEN_PLACES, self._planner.count_affordable_places(source, members))
+            decided[above.name] = min(
+                _MOST_OPEN_PLACES, self._planner.count_affordable_places(source, members, above.is_sliced)
+            )
         return decided.get(above.name, 1)
 
 
@@ -103,7 +90,7 @@ def arrange(node: AnyNode, above: Above, decisions: Decisions) -> AnyNode:
     teams = decisions.count_teams(node, at_bottom)
     is_dealt = teams < above.lanes
 
-    node = _arrange_inputs(node, replace(at_bottom, lanes=teams), decisions)
+    node = arrange_inputs(node, replace(at_bottom, lanes=teams), decisions)
     for stage, at_stage in stages:
         # Under a shuffled concatenation a shuffle adds nothing, and would hide its input's progress.
         is_needless = isinstance(stage, Shuffle) and at_stage.needs_progress
@@ -116,7 +103,14 @@ def arrange(node: AnyNode, above: Above, decisions: Decisions) -> AnyNode:
     return node
 
 
-def _arrange_inputs(node: AnyNode, above: Above, decisions: Decisions) -> AnyNode:
+def is_bottom(node: AnyNode) -> bool:
+    """Whether a chain begins with it: what lies below cannot change in mid-epoch."""
+    return not isinstance(node, SingleInput) or isinstance(node, FileOrder | Slice)
+
+
+def arrange_inputs(node: AnyNode, above: Above, decisions: Decisions) -> AnyNode:
+    if is_bottom(node):
+        decisions.bottoms.setdefault(above.branch, above)
     if isinstance(node, Source):
         return _reading(node, above, decisions)
     if isinstance(node, Concatenate) and above.shuffling and _tells_progress(node):
@@ -130,9 +124,11 @@ def _below(node: AnyNode, name: str, above: Above) -> Above:
     if isinstance(node, BlockStage):
         return above
     below = replace(above, branch=branch_name(above.branch, name), depth=0 if name else above.depth + 1)
-    below = replace(below, feeds_shuffle=False, feeds_samples=above.feeds_samples and _is_one_for_one(node))
+    below = replace(below, feeds_shuffle=False, feeds_samples=above.feeds_samples and is_one_for_one(node))
     if isinstance(node, Shuffle) and not above.needs_progress:
         return replace(below, shuffling=node.shuffling, feeds_shuffle=True)
+    if isinstance(node, Slice):
+        return Above(above.lanes, above.lanes, below.branch, below.depth, feeds_samples=False, is_sliced=True)
     if isinstance(node, FileOrder):
         return replace(below, shuffling=None)
     if isinstance(node, MergeByProgress):
@@ -170,12 +166,12 @@ def _sink(repeat: Repeat) -> AnyNode:
     """Move a repeat below the stages that do not care where a pass ends, and below a ``pack`` that would drop there."""
     stage = repeat.parent
     drops = isinstance(stage, ConcatPack) and stage.packing.remainder == "drop"
-    if isinstance(stage, SingleInput) and not stage.endless and (drops or _is_one_for_one(stage)):
+    if isinstance(stage, SingleInput) and not stage.endless and (drops or is_one_for_one(stage)):
         return stage.with_parent(_sink(Repeat(stage.parent, repeat.times)))
     return repeat
 
 
-def _is_one_for_one(node: AnyNode) -> bool:
+def is_one_for_one(node: AnyNode) -> bool:
     if isinstance(node, Transform):
         return not (node.call.filters or node.call.batched or node.call.with_indices)
     return isinstance(node, Tokenize | BlockStage)

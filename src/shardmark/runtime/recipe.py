@@ -6,21 +6,25 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Literal
 
+from shardmark.checkpoint.chain import Above
 from shardmark.checkpoint.cursor import START, Bookmark, parse_cursor, require
 from shardmark.checkpoint.fingerprint import branch_name
 from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.errors import StateMismatchError
+from shardmark.pipeline.checks import Checker
 from shardmark.pipeline.context import ProcessContext
 from shardmark.pipeline.lane import FaultPolicy, Lane
 from shardmark.pipeline.node import AnyNode
 from shardmark.readers.source import ALL_ROWS, Source
-from shardmark.runtime import order1, order2
+from shardmark.runtime import chains, order1, order2
+from shardmark.runtime.change import Change, ChangeReport
 from shardmark.runtime.jobs import Job, Run
 from shardmark.runtime.lane_reader import Collate, LaneReader
 from shardmark.runtime.lookup import SourceLookup
 from shardmark.runtime.teams import Planner
 from shardmark.stages import reweighting
 from shardmark.stages.interleave import Interleave
+from shardmark.stages.slice import Slice
 
 MAX_RUN = 1 << 24
 """The longest run of a loaded state, unless this loader's own batches are longer."""
@@ -43,6 +47,8 @@ class Recipe:
         self._arranged_for: object = None
 
     def fresh(self, lanes: int, run: int, order: Literal[1, 2]) -> State:
+        if order == 1 and self.described.find(Slice):
+            raise ValueError("take and skip after a shuffle, a filter or a pack need order 2. Leave order= out.")
         state = State(lanes=lanes, run=run, order=order, fingerprint=self.described.fingerprint())
         state.fingerprint[""] = [*state.fingerprint[""], f"seed={self.seed}"]
         state.weight_changes = reweighting.first_weights(self.described)
@@ -61,15 +67,19 @@ class Recipe:
             if name in saved.findings:
                 source.check_extent(saved.findings[name])
         root = _arranged(root, saved, planner=None)
-        saved.cursors = {lane: cursor for lane, cursor in saved.cursors.items() if _is_usable(root, cursor)}
+        saved.cursors = {lane: cursor for lane, cursor in saved.cursors.items() if _is_usable(root, cursor, saved)}
         saved.fingerprint |= fresh.fingerprint
         saved.contents |= fresh.contents
         saved.reader_options |= fresh.reader_options
         reweighting.adopt_weights(saved, root)
 
+    def change(self, saved: State, fresh: State) -> tuple[State, ChangeReport]:
+        """A state of this recipe that goes on from one of another."""
+        return Change(saved, fresh, self._simplified(saved)).apply()
+
     def prepare(self, state: State) -> None:
         """Find out once, before any worker starts, what every lane needs, and note it in the state."""
-        if self._arranged_for == (state.order, state.lanes, state.teams, state.spreads, state.findings):
+        if self._arranged_for == _arrangement(state):
             return
         root = self._simplified(state)
         self.sources = _sources(root)
@@ -84,7 +94,7 @@ class Recipe:
                 if source.holdouts:
                     _note_holdout(state, name, source.holdout_digest)
             self.root = _arranged(root, state, Planner(lane, root, self._lanes_are_pinned))
-        self._arranged_for = state.order, state.lanes, dict(state.teams), dict(state.spreads), dict(state.findings)
+        self._arranged_for = _arrangement(state.copy())
 
     def _simplified(self, state: State) -> AnyNode:
         return order1.arrange(self.described) if state.order == 1 else order2.simplify(self.described)
@@ -108,9 +118,10 @@ class Recipe:
     def _open_lanes(self, state: State, indices: list[int], context: ProcessContext) -> dict[int, LaneReader]:
         samples_before_changes = reweighting.samples_before_changes(state)
         branches = [name for name, _ in self.sources]
+        checker = Checker(state.changes) if state.order > 1 or state.changes else None
         readers = {}
         for index in indices:
-            lane = Lane(context, index, state.lanes, state.run, self.seed, (state.epoch,))
+            lane = Lane(context, index, state.lanes, state.run, self.seed, (state.epoch,), checker=checker)
             cursor = state.cursors.get(index) or LaneCursor()
             samples = [counts[index] for counts in samples_before_changes]
             weights = reweighting.LaneReweighting(state, self.root, cursor, samples)
@@ -131,15 +142,27 @@ def _note_holdout(state: State, branch: str, digest: int) -> None:
 
 
 def _arranged(root: AnyNode, state: State, planner: Planner | None) -> AnyNode:
+    decisions = order2.Decisions(state, planner)
+    if state.new_start:
+        return chains.build(root, state, decisions)
     if state.order == 1:
         return root
-    return order2.arrange(root, order2.Above(state.lanes, state.lanes), order2.Decisions(state, planner))
+    arranged = order2.arrange(root, Above(state.lanes, state.lanes), decisions)
+    if planner:
+        state.chains = state.chains | chains.describe(arranged, decisions)
+    return arranged
 
 
-def _is_usable(root: AnyNode, cursor: LaneCursor) -> bool:
+def _arrangement(state: State) -> object:
+    """All that the tree which runs depends on."""
+    return state.order, state.lanes, state.teams, state.spreads, state.findings, state.chains, state.new_start
+
+
+def _is_usable(root: AnyNode, cursor: LaneCursor, state: State) -> bool:
     """Raise for a malformed cursor. Without one that is merely of no use, its lane is replayed."""
     bookmark = parse_cursor(Bookmark, cursor.bookmark) or START
-    require(bookmark.rows <= cursor.count, "a lane's cursor contradicts its count")
-    require(bookmark.cursor is not None or bookmark.rows == cursor.count, "a lane's cursor is missing")
+    if not state.new_start:  # where samples were counted under another recipe
+        require(bookmark.rows <= cursor.count, "a lane's cursor contradicts its count")
+        require(bookmark.cursor is not None or bookmark.rows == cursor.count, "a lane's cursor is missing")
     nested = root.cursors(bookmark.cursor)
     return not any(isinstance(node, Interleave) and node.is_overwritten(inner) for node, inner in nested)

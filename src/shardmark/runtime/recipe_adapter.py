@@ -46,15 +46,19 @@ class RecipeAdapter(DatasetAdapter):
         return self.recipe.fresh(lanes, self.settings.batch_size, self._order or 2)
 
     def adopt(self, saved: State, fresh: State) -> None:
+        self.check_pins(saved)
+        self.recipe.adopt(saved, fresh)
+
+    def check_pins(self, saved: State) -> None:
         if self._lanes not in (None, saved.lanes):
             raise StateMismatchError(
-                f"The state has {saved.lanes} lanes, and this dataset has lanes={self._lanes}. Leave lanes= out."
+                f"The state has {saved.lanes} lanes, and this dataset has lanes={self._lanes}. Leave lanes= out. "
+                "They cannot change in mid-run, since each lane is at its own point in its own part of the data."
             )
         if self._order not in (None, saved.order):
             raise StateMismatchError(
                 f"The state is in order {saved.order}, and this dataset has order={self._order}. Leave order= out."
             )
-        self.recipe.adopt(saved, fresh)
 
     def prepare(self, state: State) -> None:
         self.recipe.prepare(state)

@@ -13,19 +13,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardmark.checkpoint.chain import Shuffling
 from shardmark.errors import DataError, FetchError
 from shardmark.order.deal import Span
 from shardmark.order.topology import LANES_PER_RANK, divisors
 from shardmark.pipeline.block import Block, content_bytes
-from shardmark.pipeline.lane import Lane, Shuffling
+from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
-from shardmark.readers.fallback import FallbackReader
 from shardmark.readers.reader import FULL, UnreadableFile
 from shardmark.readers.source import Source
 from shardmark.stages.file_order import FileOrder
 from shardmark.stages.interleave import Interleave
 from shardmark.stages.pack import Pack
 from shardmark.stages.repeat import Repeat
+from shardmark.stages.slice import Slice
 from shardmark.stages.transform import Transform
 
 SMALL_BYTES = 64 << 20
@@ -65,8 +66,7 @@ def is_small(nbytes: int) -> bool:
 
 def has_sizes(source: Source) -> bool:
     """Whether it reads files, and not a generator or a chain that datasets runs."""
-    reader = source.reader
-    return reader.pure and (not isinstance(reader, FallbackReader) or reader.shards_are_files)
+    return source.reader.reads_file_by_file
 
 
 def largest_divisor(lanes: int, limit: float) -> int:
@@ -109,6 +109,9 @@ class Planner:
             return teams_for_source(node, lanes, shuffling) if must_be_fair else None
         if isinstance(node, FileOrder):
             return 1
+        if isinstance(node, Slice):
+            is_little = all(has_sizes(each) and is_small(each.nbytes) for each in node.find(Source))
+            return 1 if is_little and not node.parent.endless else lanes
         if lanes == 1 or node.endless:
             return None
         if isinstance(node, Pack):
@@ -120,9 +123,9 @@ class Planner:
             return teams if teams < lanes and self._changes_rows(node) else lanes
         return self._teams_for_interleave(node, lanes) if isinstance(node, Interleave) else None
 
-    def count_affordable_places(self, source: Source, members: int) -> int:
+    def count_affordable_places(self, source: Source, members: int, is_alone: bool) -> int:
         """For a team of so many lanes of one rank. The sources of a recipe share the memory."""
-        budget, footprint = _OPEN_BYTES / len(self._sources), source.footprint
+        budget, footprint = _OPEN_BYTES / (1 if is_alone else len(self._sources)), source.footprint
         if source.nbytes * footprint.expansion <= LANES_PER_RANK * budget:
             return sys.maxsize  # all of it fits
         return max(1, int(members * budget / footprint.place_bytes))
@@ -169,7 +172,13 @@ class Planner:
             return size.times(_KEPT_BY_FILTER)
         if isinstance(node, FileOrder) and node.stop is not None:
             return Size(0, 0) if by_disk else _at_most(size, node.stop)
+        if isinstance(node, Slice) and node.takes:
+            return Size(0, 0) if by_disk else _at_most(size, node.count)
         return size
+
+    def count_rows(self, source: Source) -> float:
+        """An estimate. It is infinite for a long generator."""
+        return self._source_size(source).rows
 
     def _source_size(self, source: Source) -> Size:
         if id(source) not in self._sizes:

@@ -1,9 +1,10 @@
 """What the nodes with several inputs share. Each makes *draws*, and a draw takes the next row of one input."""
 
 import copy
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,11 +32,12 @@ FIRST_DRAW = DrawCursor(0, {}, ())
 
 
 class Combination(Node[DrawCursor]):
-    cursor_type = DrawCursor
+    cursor_type: Any = DrawCursor
 
     def __init__(self, sources: Mapping[str, AnyNode], label: str) -> None:
         self.sources = dict(sources)
         self.label = label
+        self._bytes: list[int] | None = None
         policies = [node.policy for node in sources.values()]
         self.policy = max(policies, key=lambda policy: (policy.skip, policy.max_skipped))
 
@@ -45,6 +47,7 @@ class Combination(Node[DrawCursor]):
     def with_inputs(self, inputs: dict[str, AnyNode]) -> AnyNode:
         node = copy.copy(self)
         node.sources = inputs
+        node._bytes = None
         return node
 
     def fingerprint(self) -> Fingerprint:
@@ -55,6 +58,12 @@ class Combination(Node[DrawCursor]):
             if isinstance(bottom, Combination):
                 lines[name] = lines[name] + bottom.lines_when_nested()
         return lines
+
+    def overall(self, done: list[float]) -> float:
+        """How far it is, given how far its inputs are."""
+        if self._bytes is None:
+            self._bytes = [sum(each.included_bytes for each in node.find(Source)) for node in self.sources.values()]
+        return sum(map(operator.mul, done, self._bytes)) / sum(self._bytes)
 
     def lines_when_nested(self) -> list[str]:
         """What the fingerprint says of this node only when it is within another combination."""
@@ -77,6 +86,7 @@ class Draws:
         self._node = node
         self._lane = lane
         self._streams: dict[str, RowStream] = {}
+        self._gauged: set[str] = set()
 
     def stream(self, name: str) -> RowStream:
         if name not in self._streams:
@@ -88,12 +98,37 @@ class Draws:
         self._streams[name] = node.stream(self._node.input_lane(self._lane, name), bookmark)
 
     def cursor(self) -> DrawCursor:
+        """After a block. It also sets the lane's gauge."""
+        lane = self._lane
+        for name in self._streams.keys() - self._gauged:
+            lane.done[branch_name(lane.branch, name)] = self._streams[name].done_at_first
+        self._gauged = set(self._streams)
+        lane.gauge.before = self._overall()
+        for name, stream in self._streams.items():
+            lane.done[branch_name(lane.branch, name)] = stream.done
+        lane.gauge.after = lane.done[lane.branch] = self._overall()
         bookmarks = self.bookmarks | {name: stream.bookmark() for name, stream in self._streams.items()}
         return DrawCursor(self.count, bookmarks, tuple(sorted(self.spent)))
 
+    def _overall(self) -> float:
+        lane = self._lane
+        return self._node.overall([lane.done.get(branch_name(lane.branch, name), 0) for name in self._node.sources])
+
+
+class LaneOrder(NamedTuple):
+    """As much of a lane as decides where its samples lie in the order."""
+
+    number: int
+    lanes: int
+    run: int
+
+    @classmethod
+    def of(cls, lane: Lane) -> "LaneOrder":
+        return cls(lane.index, lane.count, lane.run)
+
 
 def pick_by_weight(
-    lane: Lane, first_draw: int, schedules: Sequence[tuple[int, Schedule]], excluded: Collection[str] = ()
+    lane: LaneOrder, first_draw: int, schedules: Sequence[tuple[int, Schedule]], excluded: Collection[str] = ()
 ) -> list[str]:
     """The inputs of a block of draws. Each schedule holds from a draw of this lane on.
 
@@ -101,11 +136,12 @@ def pick_by_weight(
     """
     draws = np.arange(first_draw, first_draw + DRAWS)
     turns, within_run = np.divmod(draws, lane.run)
-    positions = (turns * lane.count + lane.index) * lane.run + within_run
+    positions = (turns * lane.lanes + lane.number) * lane.run + within_run
     fractions = (positions.astype(np.uint64) * GOLDEN >> np.uint64(11)) / 2.0**53
 
     picks: NDArray[Any] = np.empty(DRAWS, dtype=object)
     for from_draw, schedule in schedules:
+        picks[draws >= from_draw] = None  # which an empty schedule leaves
         for from_position, weights in schedule:
             applies = (draws >= from_draw) & (positions >= from_position)
             if applies.any():

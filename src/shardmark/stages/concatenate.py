@@ -11,7 +11,7 @@ from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Blocks
 from shardmark.pipeline.stream import RowStream
 from shardmark.readers.source import Source
-from shardmark.stages.combination import DRAWS, FIRST_DRAW, Combination, DrawCursor, Draws, pick_by_weight
+from shardmark.stages.combination import DRAWS, FIRST_DRAW, Combination, DrawCursor, Draws, LaneOrder, pick_by_weight
 from shardmark.stages.interleave import Interleave
 
 
@@ -25,7 +25,7 @@ class Concatenate(Interleave):
         if not lane.shuffling:
             return [next(name for name in self.sources if name not in draws.spent)] * DRAWS
         weights = {name: float(_count_bytes(node) or 1) for name, node in self.sources.items()}
-        return pick_by_weight(lane, draws.count, [(0, [(0, weights)])], draws.spent)
+        return pick_by_weight(LaneOrder.of(lane), draws.count, [(0, [(0, weights)])], draws.spent)
 
 
 class MergeByProgress(Combination):

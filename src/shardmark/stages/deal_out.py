@@ -4,7 +4,7 @@ Lane ``i`` belongs to team ``i % teams``. Each process that has a lane of a team
 little data: where lanes by themselves would be no fair samples, or would each lose a remainder.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,27 +12,41 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmark.checkpoint.cursor import START, Bookmark, Count, require
+from shardmark.checkpoint.cursor import START, Count, require
 from shardmark.order.seeds import GOLDEN, derive_seed, random_keys
 from shardmark.pipeline.block import Block
-from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.checks import add_checks, sum_of_origins
+from shardmark.pipeline.lane import Gauge, Lane
 from shardmark.pipeline.node import AnyNode, Blocks, SingleInput, StageCursor
 from shardmark.pipeline.tee import Tee, TeeReader
 
-_CHUNK_ROWS = 512
+_MOST_CHUNK_ROWS = 512
+_CHUNK_ROWS_A_MEMBER = 16
+_MOST_MEMBERS_FOR_RUNS = 64
+
+
+def count_chunk_rows(members: int, run: int, by_runs: bool) -> int:
+    """A cursor points between two chunks. Small ones place it exactly, and large ones are quicker to pass over."""
+    if by_runs and members <= _MOST_MEMBERS_FOR_RUNS:
+        return run
+    return min(_MOST_CHUNK_ROWS, _CHUNK_ROWS_A_MEMBER * max(4, members))
 
 
 class DealCursor(StageCursor, frozen=True):
     """``input`` is where a chunk of the team's rows begins."""
 
     chunk: Count  # its number
+    check: Count = 0  # of all the team's rows before it
 
 
 class _Chunk(NamedTuple):
     block: Block
     stop: int  # the number of the next chunk
     nbytes: int
-    after: Bookmark
+    after: DealCursor
+    check_before: int
+    gauge: Gauge
+    done: dict[str, float]
 
 
 class DealOut(SingleInput[DealCursor]):
@@ -46,7 +60,7 @@ class DealOut(SingleInput[DealCursor]):
     def __init__(self, parent: AnyNode, teams: int, by_runs: bool) -> None:
         super().__init__(parent, "")
         self.teams = teams
-        self._by_runs = by_runs
+        self.by_runs = by_runs
 
     def input_cursors(self, cursor: DealCursor) -> list[tuple[AnyNode, object]]:
         require(cursor.chunk < 1 << 40, "a cursor lies beyond any data")
@@ -54,46 +68,69 @@ class DealOut(SingleInput[DealCursor]):
 
     def open(self, lane: Lane, cursor: DealCursor | None) -> Blocks[DealCursor]:
         cursor = cursor or DealCursor(START, 0)
-        team = replace(lane, index=lane.index % self.teams, count=self.teams)
+        team = replace(lane, index=lane.index % self.teams, count=self.teams, done={})
 
         def make_tee() -> Tee[_Chunk]:
             return Tee(sum(index % self.teams == team.index for index in lane.neighbours()))
 
-        tee = lane.context.share((id(self), lane.key, team.index), make_tee)
-        return self._blocks(lane, team, TeeReader(tee, cursor.chunk, partial(self._chunks, team, cursor)), cursor)
+        tee = lane.context.share((id(self), lane.scope, lane.key, team.index), make_tee)
+        size = count_chunk_rows(lane.count // self.teams, lane.run, self.by_runs)
+        open_at = partial(self._chunks, team, size)
+        return self._blocks(lane, size, open_at, TeeReader(tee, cursor.chunk, partial(open_at, cursor)), cursor)
 
-    def _blocks(self, lane: Lane, team: Lane, chunks: TeeReader[_Chunk], cursor: DealCursor) -> Blocks[DealCursor]:
+    def _blocks(
+        self,
+        lane: Lane,
+        size: int,
+        open_at: Callable[[DealCursor], Iterator[_Chunk]],
+        chunks: TeeReader[_Chunk],
+        cursor: DealCursor,
+    ) -> Blocks[DealCursor]:
+        members = lane.count // self.teams
+        if cursor.check and lane.checker and (first := chunks.item_at(cursor.chunk, partial(open_at, cursor))):
+            # The team may have been opened at the cursor of a lane that is further behind.
+            lane.checker.compare(cursor.check, first.check_before)
         while True:
-            rows = self._next_rows(lane, cursor.chunk * _CHUNK_ROWS)
-            number, indices = int(rows[0] // _CHUNK_ROWS), rows % _CHUNK_ROWS
-            chunk = chunks.item_at(number, partial(self._chunks, team, cursor))
+            rows = self._next_rows(lane, cursor.chunk * size, size)
+            chunk = chunks.item_at(int(rows[0] // size), partial(open_at, cursor))
             if chunk is None:
                 return
-            block = chunk.block.pick(indices[indices < len(chunk.block)], chunk.nbytes)
+            indices = rows % size
+            is_whole = len(indices) == size
+            block = (
+                replace(chunk.block)
+                if is_whole
+                else chunk.block.pick(indices[indices < len(chunk.block)], chunk.nbytes)
+            )
             if indices[0]:  # the lane with a chunk's first row counts its skips
                 block.skips = ()
-            cursor = DealCursor(chunk.after, chunk.stop)
+            lane.gauge.before, lane.gauge.after = chunk.gauge.before / members, chunk.gauge.after / members
+            lane.done.update({name: share / members for name, share in chunk.done.items()})
+            cursor = chunk.after
             yield block, cursor
 
-    def _chunks(self, team: Lane, cursor: DealCursor) -> Iterator[_Chunk]:
+    def _chunks(self, team: Lane, size: int, cursor: DealCursor) -> Iterator[_Chunk]:
         rows = self.parent.stream(team, cursor.input)
-        number = cursor.chunk
-        while block := rows.next(_CHUNK_ROWS):
-            number += 1
-            yield _Chunk(block, number, block.nbytes, rows.bookmark())
+        rows.load()
+        done = rows.done
+        while block := rows.next(size):
+            check = rows.checker and add_checks(cursor.check, rows.checker.check(sum_of_origins(block.tags)))
+            after = DealCursor(rows.bookmark(), cursor.chunk + 1, check or 0)
+            yield _Chunk(block, after.chunk, block.nbytes, after, cursor.check, Gauge(done, rows.done), dict(team.done))
+            cursor, done = after, rows.done
 
-    def _next_rows(self, lane: Lane, start: int) -> NDArray[np.intp]:
+    def _next_rows(self, lane: Lane, start: int, size: int) -> NDArray[np.intp]:
         """The numbers of the lane's rows in the first chunk from row ``start`` on that has some."""
         members, member = lane.count // self.teams, lane.index // self.teams
-        if self._by_runs:
+        if self.by_runs:
             round_rows = members * lane.run
             into_run = (start - member * lane.run) % round_rows
             first = start if into_run < lane.run else start + round_rows - into_run
-            rows: NDArray[np.intp] = np.arange(first, first - first % _CHUNK_ROWS + _CHUNK_ROWS)
+            rows: NDArray[np.intp] = np.arange(first, first - first % size + size)
             return np.extract(rows // lane.run % members == member, rows)
-        rounds = np.arange(start // members, (start + _CHUNK_ROWS) // members + 3)
+        rounds = np.arange(start // members, (start + size) // members + 3)
         seed = (derive_seed("deal", lane.passes) + int(rounds[0]) * int(GOLDEN)) % 2**64
         shifts = (random_keys(len(rounds), seed) % np.uint64(members)).astype(np.intp)
         rows = rounds * members + (member + shifts) % members
         rows = rows[rows >= start]
-        return np.extract(rows // _CHUNK_ROWS == rows[0] // _CHUNK_ROWS, rows)
+        return np.extract(rows // size == rows[0] // size, rows)

@@ -4,7 +4,7 @@ A faster encoder is compared with the tokenizer on hard texts before it is used,
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmark.order.seeds import digest
+from shardmark.stages.tokenizers import AnyTokenizer
 
 Encoded = tuple[NDArray[np.int32], NDArray[np.int64]]
 """All documents' ids end to end, and the offsets at which they begin and end."""
@@ -40,12 +41,9 @@ class Disagreement(Exception):
 
 
 class Encoder:
-    """Takes a transformers tokenizer, a ``tokenizers.Tokenizer``, or any callable that returns ``input_ids``."""
-
     def __init__(self, tokenizer: Any, fast: bool) -> None:
-        if isinstance(tokenizer, str) or not (callable(tokenizer) or hasattr(tokenizer, "encode_batch")):
-            raise TypeError("tokenize needs a tokenizer object, such as AutoTokenizer.from_pretrained(name) gives.")
         self.tokenizer = tokenizer
+        self.own = AnyTokenizer(tokenizer)
         self.fast = fast
         self._behaviour: object = None
         self._checked = self._unchecked = 0
@@ -54,24 +52,14 @@ class Encoder:
     def refresh(self) -> None:
         """Build now, so that forked workers inherit the result; again if the tokenizer was changed since."""
         size = len(self.tokenizer) if hasattr(self.tokenizer, "__len__") else 0
-        behaviour = size, self.own(_FIXED)
+        behaviour = size, self.own.probe(_FIXED)
         if behaviour != self._behaviour:
-            vocabulary: list[Any] = sorted(getattr(self.tokenizer, "get_vocab", dict)().items())
             self._behaviour = behaviour
-            self.identity = digest(vocabulary, self.own(_FIXED))
+            self.identity = digest(self.own.vocabulary(), self.own.probe(_FIXED))
             self.name, self._encode = self._choose()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_encode": None}
-
-    def own(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids that the tokenizer itself gives."""
-        tokenizer = self.tokenizer
-        if hasattr(tokenizer, "model_max_length"):  # one of transformers
-            return list(tokenizer(list(texts), return_attention_mask=False, verbose=False)["input_ids"])
-        if callable(tokenizer):
-            return [list(tokenizer(text)["input_ids"]) for text in texts]
-        return [list(tokenizer.encode(text).ids) for text in texts]
 
     def encode(self, texts: list[str]) -> Encoded:
         if self._encode is None:
@@ -90,7 +78,7 @@ class Encoder:
         self._checked += 1
         self._unchecked = 0
         ids, offsets = encoded
-        if ids[offsets[index] : offsets[index + 1]].tolist() != self.own([texts[index]])[0]:
+        if ids[offsets[index] : offsets[index + 1]].tolist() != self.own.ids([texts[index]])[0]:
             raise Disagreement(index)
 
     def _choose(self) -> tuple[str, Encode]:
@@ -98,7 +86,7 @@ class Encoder:
         if self.fast and hasattr(backend, "to_str"):
             added = [token.content for token in backend.get_added_tokens_decoder().values()][:500]
             hard = [*_HARD, *(f"{token}a {token} b{token}" for token in added)]
-            expected = _flat(self.own(hard))
+            expected = _flat(self.own.ids(hard))
             for name, build in (("fastokens", self._with_fastokens), ("tokenizers", self._without_offsets)):
                 with suppress(Exception):  # not installed, or it does not take this tokenizer
                     encode = build(backend)
@@ -106,7 +94,7 @@ class Encoder:
                     if np.array_equal(ids, expected[0]) and np.array_equal(offsets, expected[1]):
                         return name, encode
                 logging.getLogger("shardmark").info("%s is missing or does not match the tokenizer", name)
-        return "own", lambda texts: _flat(self.own(texts))
+        return "own", lambda texts: _flat(self.own.ids(texts))
 
     def _with_fastokens(self, backend: Any) -> Encode:
         import fastokens
@@ -122,7 +110,7 @@ class Encoder:
                 ids, offsets = encoder.encode_batch_flat(texts, True, literal)
             except ValueError:  # a byte that the vocabulary lacks, as SmolLM2's does; the tokenizer has its own rule
                 if len(texts) == 1:
-                    return _flat(self.own(texts))
+                    return _flat(self.own.ids(texts))
                 return _flat([encode([text])[0].tolist() for text in texts])
             return np.frombuffer(ids, np.int32), np.frombuffer(offsets, np.int64)
 
@@ -131,7 +119,7 @@ class Encoder:
     def _without_offsets(self, backend: Any) -> Encode:
         def encode(texts: list[str]) -> Encoded:
             if backend.truncation or backend.padding:  # left on by a call elsewhere; its own call resets that
-                return _flat(self.own(texts))
+                return _flat(self.own.ids(texts))
             return _flat([encoding.ids for encoding in backend.encode_batch_fast(texts)])
 
         return encode

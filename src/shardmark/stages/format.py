@@ -1,11 +1,12 @@
 """Casts to features, and says how rows will be decoded and formatted. It changes values, and never positions."""
 
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from datasets.features.features import require_decoding
-from datasets.formatting import TensorFormatter, get_formatter
+from datasets.formatting import TableFormatter, TensorFormatter, get_formatter
 
 from shardmark.pipeline.block import Block, Data, Row, plain_rows
 from shardmark.pipeline.features import Caster, as_table
@@ -20,6 +21,7 @@ class Formatting:
     stored: bool = False  # the input holds values as files store them, and not as a function returned them
     tokens: Any = None  # for images and audio that are links into private repos
     last: bool = False  # datasets formats for the user by row and for a function by batch, and the types differ
+    keeps_others: bool = False  # a function's columns that the features lack
 
 
 class Format(BlockStage):
@@ -31,11 +33,41 @@ class Format(BlockStage):
         return _Formatter(self.formatting, lane, self.policy).convert
 
 
+class Reformat(BlockStage):
+    """``cast_column`` and ``with_format``: it changes some of what an earlier formatting says, and keeps the rest."""
+
+    def __init__(self, parent: AnyNode, features: Mapping[str, Any], kind: str | None, sets_kind: bool) -> None:
+        super().__init__(parent, "")
+        self._features = features
+        self._kind = kind
+        self._sets_kind = sets_kind
+
+    def converter(self, lane: Lane) -> Callable[[Block], Block]:
+        formatters: dict[object, _Formatter] = {}
+
+        def convert(block: Block) -> Block:
+            if not block.tags:
+                return block
+            key = block.decode, tuple(block.features or ())
+            if key not in formatters:
+                formatters[key] = _Formatter(self._formatting(block), lane, self.policy)
+            return formatters[key].convert(block)
+
+        return convert
+
+    def _formatting(self, block: Block) -> Formatting:
+        earlier = getattr(getattr(block.decode, "__self__", None), "formatting", Formatting(None))
+        kind = self._kind if self._sets_kind else earlier.kind
+        if block.features is None:
+            return Formatting(self._features or None, kind, tokens=earlier.tokens, keeps_others=True)
+        return Formatting({**block.features, **self._features}, kind, True, earlier.tokens, last=True)
+
+
 class _Formatter:
     """The formatting of the columns that one lane wants."""
 
     def __init__(self, formatting: Formatting, lane: Lane, policy: FaultPolicy) -> None:
-        self._formatting = formatting
+        self.formatting = formatting
         self._lane = lane
         self._policy = policy
         self._caster = Caster(formatting.features, lane.wants) if formatting.features else None
@@ -46,8 +78,8 @@ class _Formatter:
     def convert(self, block: Block) -> Block:
         if not block.tags:
             return block
-        has_work = self._decodes or self._formatting.kind
-        if self._formatting.stored:
+        has_work = self._decodes or self.formatting.kind
+        if self.formatting.stored:
             block = replace(self._cast_or_reject(block), decode=self._from_stored if has_work else None)
         elif has_work or block.decode or self._features not in (None, block.features):
             block = Block(self._lane.rows(block), block.tags, block.skips, decode=self._from_returned)
@@ -69,21 +101,27 @@ class _Formatter:
         return Block(data, block.tags, block.skips, self._features)
 
     def _from_stored(self, data: Data) -> list[Any]:
-        if not self._formatting.kind:
+        if not self.formatting.kind:
             return list(map(self._decode, plain_rows(data)))
         # Row by row, as datasets does: one null among its neighbours would turn a row's integer into a float.
         tables = (as_table(data[i : i + 1], self._caster) for i in range(len(data)))
-        if self._formatting.last:
+        if self.formatting.last:
             return list(map(self._theirs.format_row, tables))
         batches = map(self._theirs.format_batch, tables)
         return [{name: values[0] for name, values in batch.items()} for batch in batches]
 
     def _from_returned(self, rows: Data) -> list[Any]:
         if features := self._features:
-            rows = [self._decode(features.encode_example(dict.fromkeys(features) | row)) for row in rows]
+            typed = [self._decode(features.encode_example(dict.fromkeys(features) | row)) for row in rows]
+            rows = list(map(operator.or_, rows, typed)) if self.formatting.keeps_others else typed
         if isinstance(self._theirs, TensorFormatter):
             return list(map(self._theirs.recursive_tensorize, rows))
         return list(rows)
 
     def _decode(self, row: Row) -> Any:
-        return self._features.decode_example(row, token_per_repo_id=self._formatting.tokens) if self._features else row
+        return self._features.decode_example(row, token_per_repo_id=self.formatting.tokens) if self._features else row
+
+
+def row_format(kind: str | None) -> str | None:
+    """A format of tables applies to what functions are given. Samples stay dicts."""
+    return None if isinstance(get_formatter(kind), TableFormatter) else kind

@@ -15,6 +15,7 @@ from shardmark.stages.combination import (
     Combination,
     DrawCursor,
     Draws,
+    LaneOrder,
     pick_by_weight,
     slots_by_input,
 )
@@ -47,6 +48,12 @@ class Interleave(Combination):
         by_lifetime = sorted(self._drawn, key=lambda name: rows[name] / weights[name])
         return rows[by_lifetime[0 if self._stops_at_first else -1]]
 
+    def overall(self, done: list[float]) -> float:
+        drawn = [share for name, share in zip(self.sources, done) if name in self._drawn]
+        if self._stops_at_first:
+            return max(drawn)
+        return min(drawn) if self._restarts else super().overall(done)
+
     def is_overwritten(self, cursor: DrawCursor) -> bool:
         """The first release could save a cursor from before an input ran out with that input's bookmark from after."""
         unspent = (bookmark for name, bookmark in cursor.bookmarks.items() if name not in cursor.spent)
@@ -64,7 +71,9 @@ class Interleave(Combination):
     def picks(self, lane: Lane, draws: Draws) -> list[str]:
         """The inputs of the next block of draws."""
         if self.schedule:
-            return pick_by_weight(lane, draws.count, [(0, self.schedule)], () if self._restarts else draws.spent)
+            return pick_by_weight(
+                LaneOrder.of(lane), draws.count, [(0, self.schedule)], () if self._restarts else draws.spent
+            )
         names = list(self.sources)
         return [names[draw % len(names)] for draw in range(draws.count, draws.count + DRAWS)]
 

@@ -1,9 +1,8 @@
-"""``mix``: draws by weight from endless inputs. A resume may change its weights and inputs; see reweighting.py."""
+"""``mix``: draws by weight. A resume may change its weights and inputs; see reweighting.py."""
 
 import math
 import sys
 from collections.abc import Mapping
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,40 +19,78 @@ from shardmark.stages.combination import (
     Combination,
     DrawCursor,
     Draws,
+    LaneOrder,
     pick_by_weight,
     slots_by_input,
 )
 
 
 class Mix(Combination):
-    endless = True
+    """An input that runs out retires, and the others share its weight."""
 
-    def __init__(self, sources: Mapping[str, AnyNode], schedule: Schedule) -> None:
-        super().__init__(sources, "mix")
+    def __init__(self, sources: Mapping[str, AnyNode], schedule: Schedule, label: str = "mix") -> None:
+        super().__init__(sources, label)
         self.schedule = schedule
+        self.endless = any(sources[name].endless for name in self._drawn_from(schedule))
 
     def lines_when_nested(self) -> list[str]:
         return [f"weights {self.schedule}"]  # only the outermost mixture may be reweighted
 
+    def starting_at(self, bookmarks: dict[str, Bookmark], draws: int, tokens: int) -> DrawCursor:
+        """The cursor from which it begins afresh, on inputs that are under way."""
+        return DrawCursor(draws, bookmarks, ())
+
     def input_cursors(self, cursor: DrawCursor) -> list[tuple[AnyNode, object]]:
         within_draws = all(bookmark.rows <= cursor.draws for bookmark in cursor.bookmarks.values())
-        require(within_draws and not cursor.spent, "a mixture's cursor contradicts itself")
+        can_retire = not any(self.sources[name].endless for name in self.sources.keys() & cursor.spent)
+        require(within_draws and can_retire, "a mixture's cursor contradicts itself")
         return [(node, cursor.bookmarks.get(name, START).cursor) for name, node in self.sources.items()]
 
     def open(self, lane: Lane, cursor: DrawCursor | None) -> Blocks[DrawCursor]:
         draws = Draws(self, lane, cursor or FIRST_DRAW)
         weights = lane.weights or LaneWeights([(0, self.schedule)])
-        for name in sorted(self.sources.keys() & pick_by_weight(lane, draws.count, weights.schedules)):
+        for name in sorted(self.sources.keys() & self._picks(lane, draws, weights)):
             draws.stream(name)
         return self._blocks(lane, draws, weights)
 
+    def without_retired(self, schedule: Schedule, retired: set[str]) -> Schedule:
+        """Where only retired inputs have weight, the others are drawn alike. Empty once all have retired."""
+        if not retired:
+            return schedule
+        left = dict.fromkeys(self._drawn_from(schedule) - retired, 1.0)
+        phases = [(start, {name: weights[name] for name in left if weights.get(name)}) for start, weights in schedule]
+        return [(start, weights or left) for start, weights in phases] if left else []
+
+    def _drawn_from(self, schedule: Schedule) -> set[str]:
+        return {name for _, weights in schedule for name, weight in weights.items() if weight}
+
+    def _picks(self, lane: Lane, draws: Draws, weights: LaneWeights) -> list[str]:
+        """None stands for a draw that has no input left."""
+        schedules = [(first, self.without_retired(schedule, draws.spent)) for first, schedule in weights.schedules]
+        return pick_by_weight(LaneOrder.of(lane), draws.count, schedules)
+
     def _blocks(self, lane: Lane, draws: Draws, weights: LaneWeights) -> Blocks[DrawCursor]:
-        while True:
-            slots = slots_by_input(pick_by_weight(lane, draws.count, weights.schedules))
+        while block := self._fill(lane, draws, weights):
             draws.count = weights.draws = draws.count + DRAWS
-            parts = [self._take(draws, name, len(own)) for name, own in slots.items()]
-            order = np.argsort(list(chain.from_iterable(slots.values())))
-            yield join(parts).pick(order), draws.cursor()
+            yield block, draws.cursor()
+
+    def _fill(self, lane: Lane, draws: Draws, weights: LaneWeights) -> Block | None:
+        """The draws that an input cannot serve are made again without it, so only the last block is short."""
+        parts: list[Block] = []
+        filled: list[int] = []
+        empty = set(range(DRAWS))
+        while empty:
+            slots = slots_by_input(self._picks(lane, draws, weights))
+            slots = {name: own for name, each in slots.items() if name and (own := sorted(empty.intersection(each)))}
+            if not slots:
+                break
+            for name, own in slots.items():
+                parts.append(self._take(draws, name, len(own)))
+                filled += own[: len(parts[-1])]
+                if len(parts[-1]) < len(own):
+                    draws.spent.add(name)
+            empty.difference_update(filled)
+        return join(parts).pick(np.argsort(filled).astype(np.intp)) if parts else None
 
     def _take(self, draws: Draws, name: str, count: int) -> Block:
         if name in self.sources:

@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shardmark.checkpoint.cursor import START, Count, require
+from shardmark.checkpoint.cursor import START, Bookmark, Count, require
 from shardmark.order.seeds import derive_seed, permutation
 from shardmark.pipeline.block import Skip
+from shardmark.pipeline.checks import Checker, sum_of_origins
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Blocks, S, Stage, StageCursor
 from shardmark.pipeline.origins import NOWHERE, first_code
 from shardmark.pipeline.stream import RowStream
 from shardmark.stages.pack_documents import IGNORED, Documents, Segment
 from shardmark.stages.pack_sequences import SequenceFormat
-from shardmark.stages.tokenize import DOCUMENTS, Tokenize
+from shardmark.stages.tokenize import DOCUMENTS, Tokenize, special_id
 from shardmark.stages.transform import Transform
 
 
@@ -32,6 +33,9 @@ class Packing:
     columns: Sequence[str] | None
     window: int
     remainder: str
+    bos_token_id: int | None
+    shift: bool
+    source_ids: bool
 
 
 def pack(parent: AnyNode, packing: Packing) -> AnyNode:
@@ -42,31 +46,37 @@ class Pack(Stage[S]):
     """What both modes share."""
 
     def __init__(self, parent: AnyNode, packing: Packing) -> None:
-        encoders = [node.encoder for node in parent.find(Tokenize)]
-        eos = packing.eos_token_id
-        known = {getattr(encoder.tokenizer, "eos_token_id", None) for encoder in encoders}
-        if eos is None and len(known) == 1:
-            eos = known.pop()
+        eos = special_id(parent, "eos_token_id") if packing.eos_token_id is None else packing.eos_token_id
         if eos is None:
-            raise ValueError("pack puts EOS after each document, and no tokenizer tells its id: pass eos_token_id=.")
-        has_eos = bool(encoders) and all(encoder.own(["a"])[0][-1:] == [eos] for encoder in encoders)
+            raise ValueError(
+                "pack puts EOS after each document, and no tokenizer tells its id: pass eos_token_id=, or False."
+            )
+        separator = None if eos is False else eos
+        pads = (packing.pad_token_id, separator, special_id(parent, "eos_token_id"), 0)
+        encoders = [node.encoder for node in parent.find(Tokenize)]
         columns = () if packing.columns is None and _has_only_ids(parent) else packing.columns
-
         self.packing = packing
-        self.pad = eos if packing.pad_token_id is None else packing.pad_token_id
-        self.tokenizer_adds_eos = has_eos
-        self.documents = Documents(columns, eos, parent.policy)
+        self.pad = next(pad for pad in pads if pad is not None)
+        self.tokenizer_adds_eos = bool(encoders) and all(each.own.probe(["a"])[0][-1:] == [eos] for each in encoders)
+        # Where documents do not attend to each other, none can predict the next one's first token.
+        self.joins_labels = packing.shift and packing.mode == "concat" and not packing.position_ids
+        self.documents = Documents(
+            columns, separator, parent.policy, packing.bos_token_id, packing.shift, self.joins_labels
+        )
+        has_labels = packing.labels or packing.remainder == "pad"
         self.format = SequenceFormat(
-            packing.seq_len, packing.position_ids, packing.labels or packing.remainder == "pad"
+            packing.seq_len, packing.position_ids, has_labels, packing.shift, packing.source_ids
         )
         self.counts_dropped = True
 
-        settings = [str(packing.seq_len), packing.mode, f"eos={eos}"]
+        settings = [str(packing.seq_len), packing.mode, f"eos={separator}"]
+        if packing.bos_token_id is not None:
+            settings.append(f"bos={packing.bos_token_id}")
         if packing.mode == "whole":
             settings += [f"pad={self.pad}", f"window={packing.window}"]
         elif packing.remainder == "pad":
             settings += [f"pad={self.pad}", "remainder=pad"]
-        settings += [name for name in ("position_ids", "labels") if getattr(packing, name)]
+        settings += [name for name in ("position_ids", "labels", "shift", "source_ids") if getattr(packing, name)]
         super().__init__(parent, f"pack({', '.join(settings)})")
 
     def input_lane(self, lane: Lane) -> Lane:
@@ -84,29 +94,35 @@ class ConcatCursor(StageCursor, frozen=True):
     """``input`` is where a group of documents begins."""
 
     tokens_out: Count  # of that group
+    check: Count = 0  # of the documents that those are from
+    documents_out: Count = 0  # whole ones, which another recipe need not pack again
+    documents_check: Count = 0
 
 
 class ConcatPack(Pack[ConcatCursor]):
     start = ConcatCursor(START, 0)
 
     def blocks(self, rows: RowStream, lane: Lane, cursor: ConcatCursor) -> Blocks[ConcatCursor]:
-        cutter = _Cutter(self.packing.seq_len)
+        cutter = _Cutter(self.packing.seq_len, self.joins_labels)
         tokens_out = cursor.tokens_out
         skips: tuple[Skip, ...] = ()
         group_start = rows.bookmark()
         while block := rows.next(DOCUMENTS):
-            documents, bad = self.documents.read(lane, block)
-            if tokens_out:  # a resume; the group's skips went out with its first sequence
-                documents = _after(documents, tokens_out)
-            else:
-                skips += bad
+            group, bad = self.documents.read(lane, block)
+            documents = group
+            if tokens_out and _is_unchanged(group, cursor, rows.checker):
+                documents, bad = _after(group, tokens_out), ()  # its skips went out with its first sequence
             if full := cutter.add(documents):
-                yield self.format.block(lane, full, skips), ConcatCursor(group_start, full[-1][-1].stop)
+                if cutter.tokens_out:
+                    skips, bad = skips + bad, ()
+                after = _cursor_within(group, group_start, cutter.tokens_out, lane, rows.checker)
+                yield self.format.block(lane, full, skips), after
                 skips = ()
-            group_start, tokens_out = rows.bookmark(), 0
-
+            group_start, tokens_out, skips = rows.bookmark(), 0, skips + bad
         last = []
-        if cutter.open and self.packing.remainder == "pad":
+        if cutter.open and not cutter.room:
+            last.append(cutter.open)
+        elif cutter.open and self.packing.remainder == "pad":
             last.append([*cutter.open, self.padding(cutter.open[0])._replace(stop=cutter.room)])
         elif cutter.open and self.counts_dropped:
             branch = lane.context.origins.branch(first_code(cutter.open[0].trace))
@@ -116,24 +132,49 @@ class ConcatPack(Pack[ConcatCursor]):
 
 
 class _Cutter:
-    """Lays documents end to end, and cuts off full sequences."""
+    """Lays documents end to end, and cuts off full sequences. If it ``joins_labels``, each waits for one more token."""
 
-    def __init__(self, seq_len: int) -> None:
+    def __init__(self, seq_len: int, joins_labels: bool) -> None:
         self._seq_len = seq_len
+        self._joins_labels = joins_labels
         self.open: list[Segment] = []
         self.room = seq_len
+        self.tokens_out = 0  # of the latest group
 
     def add(self, documents: list[Segment]) -> list[list[Segment]]:
+        if self._joins_labels and self.open and documents:
+            self.open[-1].arrays["labels"][-1] = documents[0].first_label
         full = []
         for rest in documents:
-            while rest.length >= self.room:
-                head, rest = rest.split(self.room)
-                full.append([*self.open, head])
-                self.open, self.room = [], self._seq_len
+            while rest.length >= self.room + self._joins_labels:
+                head, rest = rest.split(self.room) if self.room else (None, rest)
+                full.append([*self.open, head] if head else self.open)
+                self.open, self.room, self.tokens_out = [], self._seq_len, rest.start
             if rest.length:
                 self.open.append(rest)
                 self.room -= rest.length
         return full
+
+
+def _cursor_within(
+    group: list[Segment], start: Bookmark, tokens_out: int, lane: Lane, checker: Checker | None
+) -> ConcatCursor:
+    if not lane.checker:  # order 1 saves nothing more
+        return ConcatCursor(start, tokens_out)
+    whole = [document.trace for document in group if document.stop <= tokens_out]
+    if not checker:
+        return ConcatCursor(start, tokens_out, 0, len(whole))
+    check, of_whole = checker.check(_sum_of_documents(group, tokens_out)), checker.check(sum_of_origins(whole))
+    return ConcatCursor(start, tokens_out, check, len(whole), of_whole if whole else 0)
+
+
+def _sum_of_documents(group: list[Segment], tokens_out: int) -> int:
+    begun = [document for document in group if document.start < tokens_out]
+    return sum_of_origins(document.trace for document in begun) + sum(document.stop**2 for document in begun)
+
+
+def _is_unchanged(group: list[Segment], cursor: ConcatCursor, checker: Checker | None) -> bool:
+    return not (checker and cursor.check) or checker.holds(cursor.check, _sum_of_documents(group, cursor.tokens_out))
 
 
 def _after(documents: list[Segment], tokens: int) -> list[Segment]:

@@ -34,13 +34,14 @@ class Segment(NamedTuple):
     stop: int
     trace: Trace
     is_first: bool = True  # of its document
+    first_label: int = IGNORED  # of its group, before the labels were shifted
 
     @property
     def length(self) -> int:
         return self.stop - self.start
 
     def split(self, count: int) -> tuple["Segment", "Segment"]:
-        arrays, start, stop, origin, is_first = self
+        arrays, start, stop, origin, is_first, _ = self
         middle = start + count
         return Segment(arrays, start, middle, origin, is_first), Segment(arrays, middle, stop, origin, False)
 
@@ -57,8 +58,11 @@ class Documents:
     """``columns`` are carried beside the ids; None means all that have a number for each token."""
 
     columns: Sequence[str] | None
-    eos: int
+    eos: int | None
     policy: FaultPolicy
+    bos: int | None
+    shifts: bool  # the labels to the left by one
+    joins_labels: bool  # so that a document's last label is the next one's first token
     adds_eos: Literal["always", "never", "if missing"] = "if missing"
 
     def wants(self, column: str) -> bool:
@@ -67,24 +71,53 @@ class Documents:
     def read(self, lane: Lane, block: Block) -> tuple[list[Segment], tuple[Skip, ...]]:
         """A block's documents, and its skips with those of the rows that cannot be packed."""
         block = lane.decoded(block)
-        columns = _per_token_columns(block) if self.columns is None else self.columns
+        columns = per_token_columns(block) if self.columns is None else self.columns
         flatten = partial(_flatten_all, [name for name in columns if name not in _NOT_CARRIED])
         try:
             arrays, lengths = flatten(block)
         except (KeyError, TypeError, ValueError):
             block = lane.sound_rows(block, self.policy, flatten, "cannot be packed")
             arrays, lengths = flatten(block)
+        if not block.tags:
+            return [], block.skips
+        if self.bos is not None:
+            arrays, lengths = self._with_bos(arrays, lengths)
+        if self.eos is not None and self.adds_eos != "never":
+            arrays, lengths = self._with_eos(arrays, lengths)
         ends = np.cumsum(lengths)
-        if self.adds_eos != "never" and block.tags:
-            is_closed = (lengths > 0) & (np.append(arrays["input_ids"], 0)[ends - 1] == self.eos)
-            lacks = np.ones_like(is_closed) if self.adds_eos == "always" else ~is_closed
-            arrays = {
-                name: np.insert(array, ends[lacks], self._values_at_eos(name, array, ends[lacks], lengths[lacks]))
-                for name, array in arrays.items()
-            }
-            ends += np.cumsum(lacks)
-        spans = pairwise([0, *ends.tolist()])
-        return [Segment(arrays, start, stop, trace(tag)) for (start, stop), tag in zip(spans, block.tags)], block.skips
+        first_label = self._shift_labels(arrays, ends[lengths > 0]) if self.shifts and ends[-1] else IGNORED
+        spans = zip(pairwise([0, *ends.tolist()]), block.tags)
+        documents = [Segment(arrays, start, stop, trace(tag), True, first_label) for (start, stop), tag in spans]
+        return [each for each in documents if each.length or self.eos is not None], block.skips
+
+    def _with_bos(self, arrays: Arrays, lengths: NDArray[Any]) -> tuple[Arrays, NDArray[Any]]:
+        """BOS takes the values of its document's first token. It is masked if the labels are the user's."""
+        starts = np.cumsum(lengths) - lengths
+        lacks = (lengths == 0) | (np.append(arrays["input_ids"], 0)[starts] != self.bos)
+        fixed = {"input_ids": self.bos, "labels": IGNORED}
+        with_bos = {}
+        for name, array in arrays.items():
+            firsts = np.where(lengths[lacks] > 0, np.append(array, 0)[starts[lacks]], 0)
+            with_bos[name] = np.insert(array, starts[lacks], fixed.get(name, firsts))  # type: ignore[arg-type]
+        return with_bos, lengths + lacks
+
+    def _with_eos(self, arrays: Arrays, lengths: NDArray[Any]) -> tuple[Arrays, NDArray[Any]]:
+        ends = np.cumsum(lengths)
+        is_closed = (lengths > (self.bos == self.eos)) & (np.append(arrays["input_ids"], 0)[ends - 1] == self.eos)
+        lacks = np.ones_like(is_closed) if self.adds_eos == "always" else ~is_closed
+        with_eos = {
+            name: np.insert(array, ends[lacks], self._values_at_eos(name, array, ends[lacks], lengths[lacks]))
+            for name, array in arrays.items()
+        }
+        return with_eos, lengths + lacks
+
+    def _shift_labels(self, arrays: Arrays, ends: NDArray[Any]) -> int:
+        """Returns the label that is shifted out."""
+        labels = arrays.get("labels", arrays["input_ids"])
+        arrays["labels"] = np.append(labels[1:], IGNORED)
+        if not self.joins_labels:
+            arrays["labels"][ends - 1] = IGNORED
+        return int(labels[0])
 
     def _values_at_eos(self, name: str, array: NDArray[Any], ends: NDArray[Any], lengths: NDArray[Any]) -> Any:
         """EOS takes the values of its document's last token, and is masked if that is."""
@@ -93,22 +126,22 @@ class Documents:
         last = np.append(array, 0)[ends - 1]
         if name != "labels":
             return np.where(lengths > 0, last, 0)
-        return np.where((lengths > 0) & (last != IGNORED), self.eos, IGNORED)
+        return np.where((lengths > 0) & (last != IGNORED), self.eos or 0, IGNORED)
 
 
-def _per_token_columns(block: Block) -> list[str]:
+def per_token_columns(block: Block, ids: str = "input_ids") -> list[str]:
     """``labels`` if it holds lists, and any other list of numbers that is as long as the ids in most rows.
 
     So one odd row is a bad row, and does not make its neighbours lose the column.
     """
     names = block.column_names()
-    others = [name for name in names if name not in _NOT_CARRIED]
-    if "input_ids" not in names or not others:
+    others = [name for name in names if name not in (ids, *_NOT_CARRIED)]
+    if ids not in names or not others:
         return []
-    tokens = _lengths(block, "input_ids")
+    tokens = list_lengths(block, ids)
     found = []
     for name in others:
-        lengths = _lengths(block, name)
+        lengths = list_lengths(block, name)
         is_list = lengths != _NO_LIST
         fitting = np.count_nonzero(is_list & (lengths == tokens))
         if 2 * fitting > len(block) or (name == "labels" and is_list.any()):
@@ -116,7 +149,7 @@ def _per_token_columns(block: Block) -> list[str]:
     return found
 
 
-def _lengths(block: Block, name: str) -> NDArray[Any]:
+def list_lengths(block: Block, name: str) -> NDArray[Any]:
     """Of each row's list of numbers."""
     if block.table is None:
         return np.array([_length(row.get(name)) for row in block.data])

@@ -18,6 +18,8 @@ class SequenceFormat:
     seq_len: int
     position_ids: bool
     labels: bool
+    are_shifted: bool  # the labels, which the documents then bring with them
+    source_ids: bool
 
     def block(self, lane: Lane, sequences: Sequence[list[Segment]], skips: tuple[Skip, ...]) -> Block:
         """Each sequence must have ``seq_len`` tokens."""
@@ -29,10 +31,14 @@ class SequenceFormat:
         starts = np.cumsum(lengths) - lengths
         if self.position_ids:
             columns["position_ids"] = np.arange(lengths.sum()) - np.repeat(starts, lengths)
-        if self.labels or "labels" in columns:
+        if not self.are_shifted and (self.labels or "labels" in columns):
             is_padding = np.repeat([segment.trace is NOWHERE for segment in segments], lengths)
             columns["labels"] = np.where(is_padding, IGNORED, columns.get("labels", columns["input_ids"]))
             columns["labels"][starts] = IGNORED  # models shift labels: nothing predicts a document's first token
+        if self.source_ids:
+            source_id = lane.context.origins.source_id
+            of_segments = [source_id(each.trace.codes[0]) if each.trace.codes else -1 for each in segments]
+            columns["source_ids"] = np.repeat(of_segments, lengths)
         lists = {name: pa.FixedSizeListArray.from_arrays(values, self.seq_len) for name, values in columns.items()}
         return Block(pa.table(lists), list(map(_trace, sequences)), skips, decode=tensor_rows)
 
@@ -50,7 +56,7 @@ def _trace(sequence: list[Segment]) -> Trace:
     """A document's row is credited to the sequence with its start, and its tokens to those that hold them."""
     codes: list[int] = []
     credits = []
-    for _, start, stop, origin, is_first in sequence:
+    for _, start, stop, origin, is_first, _ in sequence:
         if origin.codes:
             codes += origin.codes
             credits.append((origin.codes[0], origin.rows if is_first else 0, stop - start))

@@ -8,7 +8,7 @@ import msgspec
 
 from shardmark.checkpoint.cursor import Cursor, parse_cursor, require
 from shardmark.errors import DataError
-from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.lane import Gauge, Lane
 from shardmark.pipeline.node import AnyNode, Blocks, SingleInput
 
 
@@ -18,13 +18,14 @@ class RepeatCursor(Cursor, frozen=True):
 
 
 class Repeat(SingleInput[RepeatCursor]):
-    """``times`` is None for passes without end."""
+    """``times`` is None for passes without end. If it ``came_late``, its first pass began without it."""
 
     cursor_type = RepeatCursor
 
-    def __init__(self, parent: AnyNode, times: int | None) -> None:
+    def __init__(self, parent: AnyNode, times: int | None, came_late: bool = False) -> None:
         super().__init__(parent, f"repeat({times})")
         self.times = times
+        self.came_late = came_late
         self.endless = times is None or (parent.endless and times > 0)
 
     def input_cursors(self, cursor: RepeatCursor) -> list[tuple[AnyNode, object]]:
@@ -39,11 +40,21 @@ class Repeat(SingleInput[RepeatCursor]):
         if self.times is not None and self.times <= 0:
             return iter(())
         cursor = cursor or RepeatCursor(0, None)
-        blocks = self.parent.resume(self._in_pass(lane, cursor.passes), cursor.input)
-        return self._passes(lane, cursor.passes, blocks)
+        inner = replace(lane, gauge=Gauge())
+        blocks = self.parent.resume(self._in_pass(inner, cursor.passes), cursor.input)
+        return self._gauged(self._passes(inner, cursor.passes, blocks), inner.gauge, lane)
+
+    def _gauged(self, blocks: Blocks[RepeatCursor], of_pass: Gauge, lane: Lane) -> Blocks[RepeatCursor]:
+        """Without an end, it counts passes."""
+        for block, cursor in blocks:
+            earlier = cursor.passes / lane.count
+            lane.gauge.before = (earlier + of_pass.before) / (self.times or 1)
+            lane.gauge.after = (earlier + of_pass.after) / (self.times or 1)
+            yield block, cursor
 
     def _in_pass(self, lane: Lane, number: int) -> Lane:
-        return replace(lane, key=(*lane.key, number), passes=lane.passes * (self.times or 1) + number)
+        key = lane.key if self.came_late and not number else (*lane.key, number)
+        return replace(lane, key=key, passes=lane.passes * (self.times or 1) + number)
 
     def _passes(self, lane: Lane, first: int, blocks: Blocks[object]) -> Blocks[RepeatCursor]:
         empty_passes = 0

@@ -13,13 +13,22 @@ from shardmark.pipeline.lane import LaneWeights
 from shardmark.pipeline.node import AnyNode
 from shardmark.pipeline.stream import RowStream
 from shardmark.stages.combination import DrawCursor
+from shardmark.stages.continued import ReadAsBefore
 from shardmark.stages.mix import Mix
+from shardmark.stages.slice import Slice
+from shardmark.stages.token_mix import TokenMix
 
 
 def main_mixture(root: AnyNode) -> Mix | None:
     """The ``mix`` on a recipe's main line: the one that a resume may reweight."""
-    *_, bottom = root.main_line()
-    return bottom if isinstance(bottom, Mix) else None
+    line = list(root.main_line())
+    is_sliced = any(isinstance(node, Slice) for node in line)
+    return line[-1] if isinstance(line[-1], Mix) and not is_sliced else None
+
+
+def is_mixture_last(root: AnyNode) -> bool:
+    """Whether draws and samples are one, since no stage after the mixture buffers or counts."""
+    return isinstance(root.parent if isinstance(root, ReadAsBefore) else root, Mix)
 
 
 def first_weights(root: AnyNode) -> list[WeightChange]:
@@ -42,15 +51,17 @@ def adopt_weights(state: State, root: AnyNode) -> None:
         state.weight_changes = [*_changes_in_use(state, root), WeightChange(state.position, mixture.schedule)]
     phases = [weights for change in state.weight_changes for _, weights in change.schedule]
     dropped = {name for weights in phases for name, weight in weights.items() if weight} - mixture.sources.keys()
-    if dropped and root is not mixture:
+    if dropped and (not is_mixture_last(root) or isinstance(mixture, TokenMix)):
         raise StateMismatchError(
             f"The state draws on {sorted(dropped)}, and this mixture has {sorted(mixture.sources)}. The stages after "
-            "mix hold rows of a source for a while: keep it, and give it weight 0."
+            "mix, or a mixture by tokens, need a source for a while: keep it, and give it weight 0."
         )
 
 
 def check_seek(state: State) -> None:
-    """Refuse a position whose weights the state no longer knows."""
+    """Refuse a position whose recipe or weights the state no longer knows."""
+    if state.new_start and (state.position < state.new_start.position or len(state.cursors) < state.lanes):
+        raise ValueError("The recipe has changed in this epoch, so it cannot be replayed: load an earlier checkpoint.")
     changes = state.weight_changes
     if changes and state.position < changes[-1].position:
         raise ValueError(f"The mixture changed at sample {changes[-1].position}: load an earlier checkpoint.")
@@ -81,7 +92,10 @@ def _has_passed(cursor: LaneCursor | None, root: AnyNode, change: WeightChange) 
 
 def samples_before_changes(state: State) -> list[dict[int, int]]:
     """For each change after the first weights, how many samples each lane had given."""
-    return [samples_before(change.position, range(state.lanes), state.run, {}) for change in state.weight_changes[1:]]
+    return [
+        samples_before(change.position, range(state.lanes), state.run, state.ends)
+        for change in state.weight_changes[1:]
+    ]
 
 
 class LaneReweighting:
@@ -92,7 +106,7 @@ class LaneReweighting:
         self.first_draws: dict[int, int] = {}
         self._coming: list[tuple[int, WeightChange]] = []  # each with the lane's sample at which it is due
         for change, samples in zip(state.weight_changes[1:], samples_at_changes):
-            if isinstance(root, Mix) or not samples:  # nothing is buffered, so draws and samples are one
+            if is_mixture_last(root) or not samples:
                 self._apply(change, samples)
             elif change.position in cursor.first_draws:
                 self._apply(change, cursor.first_draws[change.position])

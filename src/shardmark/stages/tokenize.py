@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from shardmark.checkpoint.cursor import START
 from shardmark.checkpoint.state import Fingerprint
+from shardmark.errors import DataError
 from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Blocks, Stage, StageCursor
@@ -42,7 +43,9 @@ class Tokenize(Stage[StageCursor]):
                 raise lane.error(f"tokenize finds no column {self.column!r}; name one with column=", block.tags[0])
             try:
                 block = self._tokenize(lane, block)
-            except (KeyError, TypeError, ValueError):
+            except (DataError, MemoryError):
+                raise
+            except Exception:
                 block = lane.sound_rows(block, self.policy, self._check, f"its {self.column!r} cannot be tokenized")
                 block = self._tokenize(lane, block)
             yield block, StageCursor(rows.bookmark())
@@ -55,6 +58,7 @@ class Tokenize(Stage[StageCursor]):
 
     def _check(self, row: Block) -> None:
         self._texts(row)[0].encode()  # half of a surrogate pair is legal JSON, but no text
+        self.encoder.encode(self._texts(row))
 
     def _tokenize(self, lane: Lane, block: Block) -> Block:
         if not block.tags:
@@ -77,6 +81,13 @@ class Tokenize(Stage[StageCursor]):
         for row, document in zip(rows, input_ids.to_pylist()):
             row["input_ids"] = document
         return Block(rows, tags, block.skips)
+
+
+def special_id(node: AnyNode, name: str) -> int | None:
+    """The ``eos_token_id`` or the ``pad_token_id`` of the tokenizers below a node, if they agree on one."""
+    encoders = [each.encoder for each in node.find(Tokenize)]
+    known = {getattr(encoder.own, name, None) for encoder in encoders}
+    return known.pop() if len(known) == 1 else None
 
 
 def _with_tokens(tag: Tag, tokens: int) -> Tag:

@@ -35,6 +35,9 @@ class Transform(Stage[TransformCursor]):
             raise ValueError("An endless stream does not fit into one batch: give a batch_size.")
         self._depth = len(parent.find(Transform))  # so that two functions get different seeds
 
+    def calls_functions(self) -> bool:
+        return True
+
     def input_lane(self, lane: Lane) -> Lane:
         return replace(lane, wants=all_columns)
 

@@ -1,0 +1,66 @@
+"""``mix``, which makes one recipe of several."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from shardmark.checkpoint.fingerprint import BRANCH_SEPARATOR
+from shardmark.dataset import StatefulIterableDataset, as_recipe
+from shardmark.errors import agreed, warn, whole_number
+from shardmark.pipeline.node import AnyNode
+from shardmark.stages.mix import Mix, as_schedule
+from shardmark.stages.repeat import Repeat
+from shardmark.stages.token_mix import TokenMix
+
+
+def mix(
+    sources: Mapping[str, Any],
+    weights: Mapping[Any, Any],
+    *,
+    by: Literal["samples", "tokens"] = "samples",
+    max_passes: Mapping[str, int] | None = None,
+) -> StatefulIterableDataset:
+    """A mixture of recipes or streams, by name. Each source starts again when it runs out::
+
+        mix({"web": web, "code": code}, {"web": 0.8, "code": 0.2})
+        mix({"web": web, "code": code}, {0: {"web": 4, "code": 1}, 1_000_000: {"web": 1, "code": 1}})
+
+    The second form changes the weights at a number of samples. With ``by="tokens"``, weights and those numbers count
+    ``input_ids``. A source in ``max_passes`` retires after so many passes, and the epoch ends when all have.
+    A resume may change weights and sources.
+    """
+    if not isinstance(sources, Mapping) or not all(map(_is_source_name, sources)):
+        raise TypeError(f"sources must be a dict by name, and a name is some text without {BRANCH_SEPARATOR!r}.")
+    if by not in ("samples", "tokens"):
+        raise ValueError(f'by must be "samples" or "tokens", not {by!r}.')
+    max_passes = max_passes or {}
+    if unknown := set(max_passes) - set(sources):
+        raise ValueError(f"max_passes names {sorted(unknown)}, and the sources are {sorted(sources)}.")
+    schedule = as_schedule(weights, set(sources))
+    recipes = {name: as_recipe(sources[name]) for name in sorted(sources)}
+    nodes = {name: _repeated(name, recipe._node, max_passes.get(name)) for name, recipe in recipes.items()}
+    mixed = StatefulIterableDataset(TokenMix(nodes, schedule) if by == "tokens" else Mix(nodes, schedule))
+    mixed._lanes = agreed("lanes", *(recipe._lanes for recipe in recipes.values()))
+    mixed._order = agreed("orders", *(recipe._order for recipe in recipes.values()))
+    mixed._rank = agreed("rank and world size", *(recipe._rank for recipe in recipes.values()))
+    return mixed
+
+
+def _repeated(name: str, node: AnyNode, max_passes: int | None) -> AnyNode:
+    if max_passes is not None:
+        if node.endless:
+            raise ValueError(
+                f"Source {name!r} is endless, so max_passes cannot count its passes. Drop its repeat(None)."
+            )
+        return Repeat(node, whole_number("max_passes", max_passes))
+    if node.endless:
+        return node
+    if repeat := next((each for each in node.main_line() if isinstance(each, Repeat)), None):
+        warn(
+            f"Source {name!r} has repeat({repeat.times}), but a mixture starts a source again whenever it runs out. "
+            f"To retire it, drop the repeat and pass max_passes={{{name!r}: {repeat.times}}}."
+        )
+    return Repeat(node, None)
+
+
+def _is_source_name(name: object) -> bool:
+    return isinstance(name, str) and bool(name) and BRANCH_SEPARATOR not in name

@@ -1,0 +1,278 @@
+"""A run goes on under another recipe: no row that was to come is lost, and repeats stay within the report."""
+
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from support import ids, on_ranks, recipe, resumed, saved, stream, take, write
+
+from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, StateMismatchError, mix
+from shardmark.testing import assert_resumes
+
+SIZES = [700, 40, 0, 310, 800]
+ALL = set(range(sum(SIZES)))
+FIRST_IDS = {f"part-{number:03d}": sum(SIZES[:number]) for number in range(len(SIZES))}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    found = {kind: write(tmp_path_factory.mktemp("data"), SIZES, kind, 25) for kind in ("parquet", "jsonl", "jsonl.gz")}
+    return found | {"other": write(tmp_path_factory.mktemp("other"), [5000], first=100_000)}
+
+
+@pytest.fixture(scope="module")
+def streams(folders):
+    return {kind: stream(folder) for kind, folder in folders.items()}
+
+
+def rows_of(loader, steps=None):
+    """The ids of the rows that went into the batches, by provenance."""
+    origins = (origin for _ in islice(loader, steps) for sample in loader.provenance() for origin in sample)
+    return [FIRST_IDS[Path(file).name[:8]] + row for _, file, row in origins if "other" not in file]
+
+
+def count_repeats(head, tail):
+    return len(set(head) & set(tail))
+
+
+def word_ids(text):
+    return [len(word) for word in text.split()]
+
+
+def byte_ids(text):
+    return list(text.encode()[:11])
+
+
+FILTERS = {"none": None, "thirds": lambda row: row["id"] % 3, "fifths": lambda row: row["id"] % 5}
+TOPS = {
+    "rows": lambda data: data,
+    "map": lambda data: data.map(lambda row: {"n": 1}),
+    "batched": lambda data: data.map(lambda batch: batch, batched=True, batch_size=20),
+    "pack 16": lambda data: data.tokenize(word_ids).pack(16, eos_token_id=0, remainder="pad"),
+    "pack 40": lambda data: data.tokenize(word_ids).pack(40, eos_token_id=0, remainder="pad"),
+    "bytes": lambda data: data.tokenize(byte_ids).pack(16, eos_token_id=0, remainder="pad"),
+    "whole": lambda data: data.tokenize(word_ids).pack(32, "whole", eos_token_id=0, window=4),
+    "by length": lambda data: data.tokenize(word_ids).batch_by_length(64, window=50),
+}
+RECIPES = st.fixed_dictionaries(
+    {
+        "buffer": st.sampled_from([None, 7, 60, 600]),
+        "keep": st.sampled_from(sorted(FILTERS)),
+        "filter_first": st.booleans(),
+        "top": st.sampled_from(sorted(TOPS)),
+        "exclude": st.sampled_from([(), (), ("part-003*",)]),
+        "mixed": st.sampled_from(["no", "no", "first", "last"]),
+    }
+)
+
+
+def build(
+    streams, kind, lanes, order, buffer=None, keep="none", filter_first=False, top="rows", exclude=(), mixed="no"
+):
+    """Every source makes one pass, so that an epoch ends."""
+    data = StatefulIterableDataset(streams[kind], lanes=lanes, order=order, exclude=exclude)
+    data = data.filter(FILTERS[keep]) if filter_first else data
+    data = data.shuffle(3, buffer) if buffer else data
+    data = data if filter_first else data.filter(FILTERS[keep])
+    if mixed == "no":
+        return TOPS[top](data)
+    inner, outer = (TOPS["rows"], TOPS[top]) if mixed == "first" else (TOPS[top], TOPS["rows"])
+    other = inner(StatefulIterableDataset(streams["other"]).take(200))
+    return outer(mix({"main": inner(data), "more": other}, {"main": 3, "more": 1}, max_passes={"main": 1, "more": 1}))
+
+
+def loader_of(data, batch_size=4, **options):
+    return StatefulDataLoader(data, batch_size, collate_fn=list, **options)
+
+
+def wanted(options):
+    keep = FILTERS[options.get("keep", "none")] or bool
+    excluded = range(740, 1050) if options.get("exclude") else ()
+    return {number for number in ALL if keep({"id": number}) and number not in excluded}
+
+
+@given(st.data())
+@settings(max_examples=120, phases=[Phase.generate])
+def test_any_recipe_goes_on_from_any_other(streams, data):
+    source = (
+        streams,
+        data.draw(st.sampled_from(["parquet", "jsonl", "jsonl.gz"])),
+        data.draw(st.sampled_from([None, 1, 3])),
+    )
+    order = data.draw(st.sampled_from([2, 2, 1]))
+    recipes = [data.draw(RECIPES)]
+    for _ in range(data.draw(st.integers(1, 2))):
+        new = data.draw(RECIPES)
+        recipes.append(
+            recipes[-1] | {key: new[key] for key in data.draw(st.sets(st.sampled_from(sorted(new)), max_size=3))}
+        )
+    seen, state, allowed = [], None, 0
+    for options in recipes:
+        batch_size = data.draw(st.sampled_from([4, 4, 3]))
+        loader = loader_of(build(*source, order, **options), batch_size)
+        if state:
+            allowed += loader.load_state_dict(state, strict=False).max_repeated_rows
+        start = saved(loader)
+        seen.append(rows_of(loader, data.draw(st.integers(0, 25))))
+        state = saved(loader)
+        if loader.epoch:
+            return
+    seen[-1] += rows_of(resumed(loader_of(build(*source, None, **recipes[-1])), state))
+    counts = Counter(number for leg in seen for number in set(leg))
+    assert set.intersection(*map(wanted, recipes)) <= counts.keys()
+    assert set(seen[-1]) <= wanted(recipes[-1])
+    assert sum(counts.values()) - len(counts) <= allowed
+    assert_resumes(lambda: resumed(loader_of(build(*source, None, **recipes[-1])), start), steps=8, cuts=[1, 5])
+
+
+@pytest.mark.parametrize("lanes", [None, 1, 4])
+@pytest.mark.parametrize(
+    ("old", "new", "buffered"),
+    [
+        ({}, {"top": "map"}, 0),
+        ({"buffer": 60}, {"keep": "thirds"}, 0),
+        ({"buffer": 60, "top": "map"}, {"top": "rows"}, 0),
+        ({"buffer": 60}, {"top": "pack 16"}, 0),
+        ({"buffer": 60}, {"mixed": "first"}, 0),
+        ({"buffer": 60, "keep": "thirds"}, {"mixed": "last"}, 0),
+        ({}, {"exclude": ["part-003.parquet"]}, 0),
+        ({}, {"buffer": 60}, 0),
+        ({"buffer": 60}, {"buffer": 7}, 60),
+        ({"buffer": 60}, {"exclude": ["part-003.parquet"]}, 60 + 32),
+        ({"buffer": 60, "keep": "thirds"}, {"keep": "none"}, 32),
+        # pack holds a group of 64 documents, and those of the sequence that it has begun.
+        ({"buffer": 600, "top": "pack 16"}, {"top": "pack 40"}, 64 + 2),
+        ({"buffer": 600, "top": "pack 16"}, {"top": "bytes"}, 64 + 2),
+        ({"buffer": 600, "top": "pack 16"}, {"top": "whole"}, 64 + 2),
+        ({"buffer": 600, "mixed": "last"}, {"mixed": "no"}, 64),
+    ],
+)
+def test_no_more_comes_again_than_the_changed_stages_had_buffered(streams, lanes, old, new, buffered):
+    first, second = (loader_of(build(streams, "parquet", lanes, None, **options)) for options in (old, old | new))
+    head = rows_of(first, 61)
+    report = second.load_state_dict(saved(first), strict=False)
+    tail = rows_of(second)
+    assert wanted(old) & wanted(old | new) <= {*head, *tail}
+    assert count_repeats(head, tail) <= min(report.max_repeated_rows, buffered * (lanes or 8))
+    assert report.changes
+    with pytest.raises(StateMismatchError, match="strict=False"):
+        resumed(loader_of(build(streams, "parquet", lanes, None, **old | new)), saved(first))
+
+
+@pytest.mark.parametrize("top", ["rows", "pack 16", "whole"])
+@pytest.mark.parametrize("filter_first", [False, True])
+@pytest.mark.parametrize("lanes", [None, 2])
+def test_an_edited_filter_raises_or_is_exact(streams, top, filter_first, lanes):
+    def loader(keep):
+        return loader_of(build(streams, "parquet", lanes, None, 60, keep, filter_first, top))
+
+    raised = 0
+    for steps in (9, 37, 50):
+        head = rows_of(first := loader("thirds"), steps)
+        try:
+            tail = rows_of(resumed(loader("fifths"), saved(first)))
+            assert wanted({"keep": "thirds"}) & wanted({"keep": "fifths"}) <= {*head, *tail}
+            assert count_repeats(head, tail) <= (top != "rows") * (lanes or 8)  # a document that goes on
+        except StateMismatchError as error:
+            assert "strict=False" in str(error)
+            raised += 1
+        report = (changed := loader("fifths")).load_state_dict(saved(first), strict=False)
+        tail = rows_of(changed)
+        assert wanted({"keep": "thirds"}) & wanted({"keep": "fifths"}) <= {*head, *tail}
+        assert count_repeats(head, tail) <= report.max_repeated_rows
+    assert raised
+
+
+def test_an_unchanged_filter_repeats_nothing_and_later_edits_still_raise(streams):
+    def loader(keep, top):
+        return loader_of(build(streams, "parquet", 2, None, 60, keep, True, top))
+
+    head = rows_of(first := loader("thirds", "rows"), 37)
+    (second := loader("thirds", "map")).load_state_dict(saved(first), strict=False)
+    head += rows_of(second, 40)
+    assert sorted(head + rows_of(resumed(loader("thirds", "map"), saved(second)))) == sorted(wanted({"keep": "thirds"}))
+    with pytest.raises(StateMismatchError, match="edited"):
+        take(resumed(loader("fifths", "map"), saved(second)))
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_an_endless_stream_joins_a_mixture_and_leaves_it(streams, order):
+    web = StatefulIterableDataset(streams["parquet"], lanes=4, order=order).shuffle(0, 50)
+    head = ids(first := StatefulDataLoader(web.repeat(None), 4), 600)  # into the second pass
+    unbroken = ids(first := resumed(StatefulDataLoader(web.repeat(None), 4), state := saved(first)), 400)
+    mixed = StatefulDataLoader(mix({"more": streams["other"], "web": web}, {"more": 1, "web": 1}), 4)
+    assert mixed.load_state_dict(state, strict=False).max_repeated_rows == 0
+    middle = ids(mixed, 200)
+    assert 390 <= sum(number >= 100_000 for number in middle) <= 410
+    assert mixed.stats()["rows/web"] == len(head) + sum(number < 100_000 for number in middle)
+    (alone := StatefulDataLoader(web.repeat(None), 4)).load_state_dict(saved(mixed), strict=False)
+    went_on = [number for number in middle if number < 100_000] + ids(alone, 400)
+    assert not Counter(unbroken) - Counter(went_on)
+    assert not Counter(went_on[:1000]) - Counter(unbroken)
+
+
+def test_excluding_a_file_moves_no_other_row_to_another_lane(streams):
+    def lanes(**options):
+        data = [StatefulIterableDataset(streams["parquet"], lanes=4, rank=n, world_size=4, **options) for n in range(4)]
+        return [[row["id"] for row in each] for each in data]
+
+    assert lanes(exclude="part-000.parquet") == [[number for number in lane if number >= 700] for lane in lanes()]
+    with pytest.raises(ValueError, match="part-9"):
+        lanes(exclude=["part-9*"])
+
+
+def test_a_bad_file_is_dropped_in_mid_run(tmp_path):
+    write(tmp_path, SIZES, "jsonl.gz")
+    (bad := tmp_path / "part-004.jsonl.gz").write_bytes(bad.read_bytes()[:-20])
+    failing, got = StatefulDataLoader(recipe(tmp_path, lanes=1), 4), []
+    with pytest.raises(DataError, match="part-004"):
+        for batch in failing:
+            got += batch["id"].tolist()
+    (mended := StatefulDataLoader(recipe(tmp_path, exclude=[str(bad)]), 4)).load_state_dict(
+        saved(failing), strict=False
+    )
+    assert [number for number in got + ids(mended) if number < 1050] == list(range(1050))
+    assert sorted(ids(mended)) == list(range(1050))
+
+
+@pytest.mark.parametrize("new", [{"top": "pack 40"}, {"keep": "fifths"}, {"mixed": "first"}])
+def test_any_one_ranks_state_changes_and_then_resumes(streams, new):
+    old = {"buffer": 60, "keep": "thirds", "top": "pack 16"}
+
+    def leg(options, state, steps, strict=True):
+        def run(rank):
+            loader = loader_of(build(streams, "parquet", 6, None, **options), 2, num_workers=1)
+            report = state and loader.load_state_dict(state, strict=strict)
+            return rows_of(loader, steps), saved(loader), report
+
+        return run
+
+    first = on_ranks(3, leg(old, None, 23))
+    second = on_ranks(2, leg(old | new, first[1][1], 1, strict=False))
+    unbroken = on_ranks(2, leg(old | new, first[1][1], None, strict=False))
+    third = on_ranks(3, leg(old | new, second[1][1], None))
+    head, tail = ({number for rows, *_ in results for number in rows} for results in (first, second + third))
+    assert tail == {number for rows, *_ in unbroken for number in rows}
+    assert wanted(old) & wanted(old | new) <= head | tail
+    assert count_repeats(head, tail) <= second[0][2].max_repeated_rows
+
+
+def test_what_cannot_change_says_why(streams):
+    take(first := loader_of(build(streams, "parquet", 4, None, 60)), 9)
+    for data, reason in [
+        (build(streams, "parquet", 2, None, 60), "own part of the data"),
+        (build(streams, "jsonl", 4, None, 60), "add them as another source"),
+        (mix({"more": streams["other"]}, {"more": 1}), "no source in common"),
+    ]:
+        with pytest.raises(StateMismatchError, match=reason):
+            loader_of(data).load_state_dict(saved(first), strict=False)
+    (changed := loader_of(build(streams, "parquet", 4, None, 7))).load_state_dict(saved(first), strict=False)
+    with pytest.raises(ValueError, match="recipe has changed"):
+        changed.seek(3)
+    changed.seek(20)
+    take(changed)
+    (fresh := loader_of(build(streams, "parquet", 4, None, 7))).set_epoch(1)
+    assert take(changed) == take(fresh)
