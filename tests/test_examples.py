@@ -64,10 +64,18 @@ def test_a_run_changes_in_flight(user_env, tmp_path):
     seen = set()
     for phase, log in enumerate(logs):
         rows = {("/".join(Path(file).parts[-2:]), row) for file, row in log["rows"]}
-        assert len(rows & seen) <= sum(each["may repeat"] for each in logs[: phase + 1]) < 3000
+        assert len(rows & seen) <= sum(each["may repeat"] for each in logs[: phase + 1])
+        assert len(rows & seen) <= 4 * (
+            100 + 2 * 64
+        )  # for each lane a window, and the documents that were being packed
         assert any(file == "web/train-1.parquet" for file, _ in rows) == (phase < 2)
         seen |= rows
     sizes = {"web/train-0.parquet": 3000, "web/train-2.parquet": 2100, "web/train-3.parquet": 900}
     assert {
         (file, row) for file, size in (sizes | {"books/train-0.parquet": 150}).items() for row in range(size)
     } <= seen
+
+
+@pytest.mark.parametrize("kind", ["images", "audio"])
+def test_media(run_forked, kind):
+    assert "After 280 samples the weights are bit-identical" in run_forked("examples/media.py", kind)

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import datasets
@@ -35,6 +35,7 @@ from shardmark.stages.transform_call import Call
 from shardmark.storage.cache import DiskCache
 
 Names = str | Sequence[str]
+OnError = Literal["raise", "skip"]
 
 
 class StatefulIterableDataset(IterableDataset[Any]):
@@ -57,7 +58,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
         source: Any,
         *,
         lanes: int | None = None,
-        on_error: Literal["raise", "skip"] = "raise",
+        on_error: OnError = "raise",
         rank: int | None = None,
         world_size: int | None = None,
         max_skipped: int = 1000,
@@ -69,8 +70,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
     ) -> None:
         if order not in (None, 1, 2):
             raise ValueError(f"order must be 1 or 2, not {order!r}.")
-        if on_error not in ("raise", "skip"):
-            raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
+        skips = _skips(on_error)
         if lanes is not None and whole_number("lanes", lanes) > MAX_LANES:
             raise ValueError(f"lanes must be at most {MAX_LANES}, not {lanes}.")
         if not retry_seconds >= 0:
@@ -81,7 +81,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
         self._rank = given_rank(rank, world_size)
         if isinstance(source, datasets.IterableDataset):
             self._rank = agreed("rank and world size", self._rank, node_split(source))
-            policy = FaultPolicy(on_error == "skip", whole_number("max_skipped", max_skipped, 0), retry_seconds)
+            policy = FaultPolicy(skips, whole_number("max_skipped", max_skipped, 0), retry_seconds)
             cache = None if cache_dir is None else DiskCache(cache_dir, cache_size)
             source = translate(source, policy, cache, [os.fspath(name) for name in columns.listed(exclude)])
         elif not isinstance(source, Node):
@@ -109,8 +109,13 @@ class StatefulIterableDataset(IterableDataset[Any]):
         remove_columns: Names | None = None,
         features: Any = None,
         fn_kwargs: Mapping[str, Any] | None = None,
+        *,
+        on_error: OnError = "raise",
     ) -> "StatefulIterableDataset":
-        """As in datasets, within each lane. Random numbers resume exactly. Indices are unique, and not file order."""
+        """As in datasets, within each lane. Random numbers resume exactly. Indices are unique, and not file order.
+
+        With ``on_error="skip"``, a row on which the function raises is logged, counted and left out.
+        """
         removed = columns.listed(remove_columns or [])
         node: AnyNode = columns.remove(self._node, removed)
         if function is not None:
@@ -124,6 +129,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
                 remove_columns=removed,
                 fn_kwargs=fn_kwargs or {},
                 kind=self._format,
+                skips_errors=_skips(on_error),
             )
             node = Transform(self._node, call)
         return self._then(self._formatted(node if features is None else Format(node, Formatting(features))))
@@ -136,8 +142,10 @@ class StatefulIterableDataset(IterableDataset[Any]):
         batched: bool = False,
         batch_size: int | None = 1000,
         fn_kwargs: Mapping[str, Any] | None = None,
+        *,
+        on_error: OnError = "raise",
     ) -> "StatefulIterableDataset":
-        """Keep the rows for which ``function`` is true, as in datasets."""
+        """Keep the rows for which ``function`` is true, as in datasets. ``on_error`` is as for ``map``."""
         if function is None:
             return self._then(self._node)
         call = Call(
@@ -149,7 +157,20 @@ class StatefulIterableDataset(IterableDataset[Any]):
             batch_size=batch_size,
             fn_kwargs=fn_kwargs or {},
             kind=self._format,
+            skips_errors=_skips(on_error),
         )
+        return self._then(self._formatted(Transform(self._node, call)))
+
+    def apply(
+        self, function: Callable[[list[Any]], Iterable[Any]], buffer_size: int = 1000
+    ) -> "StatefulIterableDataset":
+        """A stage of your own. ``function`` gets a lane's rows ``buffer_size`` at a time, and returns or yields rows::
+
+            data.apply(lambda rows: sorted(rows, key=lambda row: len(row["text"])), buffer_size=256)
+
+        It resumes exactly, random numbers included, as long as it keeps nothing from one call to the next.
+        """
+        call = Call(function, batched=True, batch_size=whole_number("buffer_size", buffer_size), takes_rows=True)
         return self._then(self._formatted(Transform(self._node, call)))
 
     def select_columns(self, column_names: Names) -> "StatefulIterableDataset":
@@ -325,6 +346,12 @@ class _SharedEpoch:
         is_new = calls != self._calls_seen
         self._calls_seen = calls
         return int(epoch) if is_new else None
+
+
+def _skips(on_error: str) -> bool:
+    if on_error not in ("raise", "skip"):
+        raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
+    return on_error == "skip"
 
 
 def as_recipe(source: Any) -> StatefulIterableDataset:

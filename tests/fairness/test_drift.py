@@ -122,7 +122,7 @@ def test_a_stream_that_is_longer_than_its_start_suggests_resumes_while_it_is_ove
 
     first = loader()
     head = ids(first, 26)
-    [_, [[[[_, overdue], _], _, _], _], *_] = json.loads(saved(first)["detail"][8:])["cursors"]["0"]
+    [_, [[[[_, overdue, _], *_], *_], *_], *_] = json.loads(saved(first)["detail"][8:])["cursors"]["0"]
     assert overdue == [0]
     whole = ids(loader())
     assert head + ids(resumed(loader(), saved(first))) == whole

@@ -34,7 +34,8 @@ def test_read_ahead_stays_within_its_budget():
     assert settled(4) == [1, 2, 3, 4]
     assert next(readers[7]) == 8  # out of turn, and so made by the caller
     readers[1] = None
-    assert settled(6) == [1, 2, 3, 4, 5, 8]
+    assert next(readers[2]) == 3
+    assert settled(7) == [1, 2, 3, 4, 5, 6, 8]
     pool.close()
     assert not any(thread.name == "shardmark-reader" and thread in pool._threads for thread in threading.enumerate())
 

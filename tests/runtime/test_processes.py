@@ -150,10 +150,10 @@ def test_a_fork_while_another_loader_splits_lines_does_not_deadlock(tmp_path):
     is_inside, may_leave = threading.Event(), threading.Event()
 
     class Slow(bytes):
-        def find(self, *args):
+        def endswith(self, *args):
             is_inside.set()
             may_leave.wait()
-            return super().find(*args)
+            return super().endswith(*args)
 
     held = Lines(b"")
     vars(held).update({name: Slow(b"{}\n") for name, value in vars(held).items() if value == b""})

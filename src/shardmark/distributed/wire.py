@@ -7,6 +7,8 @@ from typing import Any
 import cloudpickle
 import torch
 
+from shardmark.pipeline.media import reduce_decoder
+
 
 class _TensorsAsBytes:
     """Shared memory costs about 2 ms a tensor, and torch's own pickling little less."""
@@ -17,6 +19,8 @@ class _TensorsAsBytes:
                 return torch.from_numpy, (value.contiguous().numpy(),)
             except (TypeError, RuntimeError):  # a type that numpy lacks
                 pass
+        if reduced := reduce_decoder(value):
+            return reduced
         inherited = getattr(super(), "reducer_override", None)
         return inherited(value) if inherited else NotImplemented
 

@@ -1,27 +1,42 @@
 """Picks the reader for a leaf of datasets' tree."""
 
 from shardmark.hf import tree
-from shardmark.hf.shards import StreamShards
+from shardmark.hf.row_lists import row_list_of
+from shardmark.hf.shards import LeafBuilder, StreamShards
 from shardmark.hf.tree import Step
 from shardmark.pipeline.lane import FaultPolicy
-from shardmark.readers import jsonl, parquet
+from shardmark.readers import arrow, csv, jsonl, parquet, tar, text, zip
 from shardmark.readers.fallback import FallbackReader
+from shardmark.readers.listed import ListReader
 from shardmark.readers.reader import AnyReader, StreamFiles
+from shardmark.readers.successor import Successor
 from shardmark.storage.cache import DiskCache
 
 READERS: list[type[AnyReader]] = [
     parquet.ParquetReader,
     jsonl.JsonLinesReader,
+    arrow.ArrowReader,
+    csv.CsvReader,
+    tar.TarReader,
+    text.TextReader,
+    zip.ZipReader,
 ]
 """The first that takes a stream's files reads them. If none does, datasets reads them."""
 
 
 def reader_for(leaf: Step, policy: FaultPolicy, cache: DiskCache | None) -> AnyReader:
     fallback = FallbackReader(StreamShards(leaf), policy, cache)
+    if (rows := row_list_of(leaf)) is not None:
+        fallback.row_list, fallback.successor = rows, ListReader(rows, fallback)
     builder = tree.builder_of(leaf)
     if builder is None or not fallback.listing.locations:
         return fallback
+    kind, features = tree.format_of(builder), builder.info.features
     stream = StreamFiles(
-        tree.format_of(builder), fallback.listing, builder.info.features, builder.config, leaf.kwargs, policy, fallback
+        kind, fallback.listing, features, builder.config, leaf.kwargs, policy, fallback, LeafBuilder(leaf)
     )
-    return next(filter(None, (kind.create(stream) for kind in READERS)), fallback)
+    reader = next(filter(None, (each.create(stream) for each in READERS)), fallback)
+    if isinstance(reader, Successor):
+        fallback.successor = reader
+        return fallback
+    return reader

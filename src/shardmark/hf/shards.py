@@ -1,10 +1,12 @@
 """A part of datasets' tree that datasets itself must run, in the form that the fallback reader takes."""
 
-import copy
 import dataclasses
+import io
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
+
+import pyarrow as pa
 
 from shardmark.hf import tree
 from shardmark.hf.tree import Step
@@ -35,10 +37,7 @@ class StreamShards:
         self.locations = [location for leaf in leaves for location in tree.locations_of(leaf)]
 
     def open(self, shard: int, redirect: Redirect, by_location: bool) -> Iterator[Any]:
-        step = self._step
-        if by_location and tree.kind_of(step).startswith("ShuffledDataSources"):  # datasets 4 would permute the files
-            step = copy.copy(step)
-            step.__class__ = type(step).__mro__[1]
+        step = tree.unshuffled(self._step) if by_location else self._step
         step = step.shard_data_sources(self.count, shard) if self.count > 1 else step
         step = tree.with_arguments(step, partial(_redirected, redirect))
         step._init_state_dict()
@@ -54,7 +53,10 @@ def _redirected(redirect: Redirect, leaf: Step) -> dict[str, Any]:
     for entry, location in zip(entries, tree.locations_of(leaf)):
         chain, _ = tree.split_entry(entry)
         url = chain + redirect(location.url)
-        relayed.append(url if isinstance(entry, str) else [url])
+        if location.codec == "zip":  # a folder, which datasets walks
+            relayed.append(type(entry).from_urlpaths(url))
+        else:
+            relayed.append(url if isinstance(entry, str) else [url])
     return {**leaf.kwargs, key: relayed}
 
 
@@ -93,3 +95,24 @@ def _describe(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_describe, value))}]"
     return type(value).__name__
+
+
+class LeafBuilder:
+    """Lends a reader the parts of datasets' builder that decide values."""
+
+    def __init__(self, leaf: Step) -> None:
+        self._leaf = leaf
+        self._builder = tree.builder_of(leaf)
+
+    def cast(self, table: pa.Table) -> pa.Table:
+        return self._builder._cast_table(table)
+
+    def sample_of(self, file: int, members: list[tuple[str, bytes]]) -> dict[str, Any]:
+        contents = [(name, io.BytesIO(data)) for name, data in members]
+        [(_, row)] = self._builder._generate_examples([self._leaf.kwargs["tar_paths"][file]], [contents])
+        return dict(row)
+
+    def read_url(self, file: int, url: str) -> Iterator[pa.Table]:
+        key, _ = tree.file_entries(self._leaf)
+        arguments = {name: each[file : file + 1] for name, each in self._leaf.kwargs.items()} | {key: [[url]]}
+        return (table for _, table in self._builder._generate_tables(**arguments))

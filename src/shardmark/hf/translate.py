@@ -190,7 +190,7 @@ def limited(node: AnyNode, skip: int, take: int | None) -> AnyNode | None:
     """Move ``skip`` or ``take`` down to the files, past stages that give one row for each row."""
     if isinstance(node, Source):
         return None if node.holdouts else node.limited(skip, take)
-    if isinstance(node, Transform) and (node.call.filters or node.call.batched):
+    if isinstance(node, Transform) and (node.call.filters or node.call.batched or node.call.skips_errors):
         return None
     if isinstance(node, Format | Reformat | columns.Columns | Transform) and (
         parent := limited(node.parent, skip, take)

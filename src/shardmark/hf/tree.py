@@ -71,6 +71,14 @@ def with_arguments(step: Step, arguments_of: Callable[[Step], dict[str, Any]]) -
     return step
 
 
+def unshuffled(leaf: Step) -> Step:
+    """A copy of a leaf. datasets 4 has leaves that would permute their files."""
+    leaf = copy.copy(leaf)
+    if kind_of(leaf).startswith("ShuffledDataSources"):
+        leaf.__class__ = type(leaf).__mro__[1]
+    return leaf
+
+
 def builder_of(leaf: Step) -> Any:
     """The builder behind a leaf if it is one that reads files, or else None."""
     generate = getattr(leaf, "generate_tables_fn", None) or getattr(leaf, "generate_examples_fn", None)

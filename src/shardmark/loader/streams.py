@@ -111,7 +111,7 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
             if state.position and source.reader.access() == "replaying":
                 yield (
                     f"{f'Source {name!r}' if name else 'The stream'} is read through datasets, so a resume replays "
-                    "its current shards. Parquet and JSON Lines seek; explain() shows how each source is read."
+                    "its current shards. Most formats seek unless they are compressed; see explain()."
                 )
 
 

@@ -19,6 +19,7 @@ from shardmark.pipeline.origins import Tag
 Row = dict[str, Any]
 Data: TypeAlias = "pa.Table | list[Row]"
 _WIDE_ROW_BYTES = 1024
+_VIEWS = (pa.string_view(), pa.binary_view())
 
 
 class Skip(NamedTuple):
@@ -165,10 +166,18 @@ def _same_kind(first: Block, second: Block) -> bool:
     return bool(first.table.schema.equals(second.table.schema))
 
 
+def has_views(table: pa.Table) -> bool:
+    """Arrow can neither take nor filter the rows of ``string_view`` and its like."""
+    types = table.schema.types
+    return any(kind in _VIEWS or (kind.num_fields and "_view" in str(kind)) for kind in types)
+
+
 def _take(table: pa.Table, indices: NDArray[np.intp], nbytes: int | None) -> pa.Table:
     """``Table.take`` first copies all chunks into one, which is slow for a few rows and fails beyond 2 GB."""
     if not table.num_columns:
         return table.slice(0, len(indices))
+    if has_views(table):
+        return pa.concat_tables([table[:0], *(table.slice(index, 1) for index in indices.tolist())]).combine_chunks()
     if len(indices) in (0, len(table)) or table.column(0).num_chunks == 1:
         return table.take(indices)
     batches = table.to_batches()

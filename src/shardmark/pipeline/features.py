@@ -3,14 +3,20 @@
 A value's cast never depends on its neighbours, so it is the same wherever reading began.
 """
 
+import json
+import math
 import operator
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.json
 from datasets import Features
 from datasets.features.features import cast_to_python_objects
 from datasets.table import cast_array_to_feature
+from pandas.io.json import ujson_dumps
 
 from shardmark.pipeline.block import Data, Row
 
@@ -53,11 +59,20 @@ class Caster:
     def _cast_values(self, name: str, values: list[Any]) -> list[Any]:
         feature = self.features[name]
         fitting = _PYTHON_TYPES.get(feature.dtype) if type(feature).__name__ == "Value" else None
-        if name in self._unknown or set(map(type, values)) <= {fitting, type(None)}:
+        if set(map(type, values)) <= {fitting, type(None)}:
             return values
-        if "json" in str(self._types[name]):  # fields of mixed types are stored as JSON text
-            return list(self.features.encode_column(values, name))
-        return list(self._cast_array(name, _as_array(values)).to_pylist())
+        arrow_type = self._types[name]
+        values = _ready_to_cast(_as_json_text(feature, values) if "json" in str(arrow_type) else values, arrow_type)
+        if name in self._unknown:
+            return values
+        if fitting is str:
+            values = [ujson_dumps(value) if isinstance(value, dict) else value for value in values]
+        try:
+            return list(self._cast_array(name, _as_array(values)).to_pylist())
+        except (pa.ArrowException, OverflowError, TypeError):
+            with suppress(pa.ArrowException, OverflowError, TypeError):  # the first error says more
+                return list(self._cast_array(name, _parse_as_json(values, arrow_type)).to_pylist())
+            raise
 
 
 def as_table(data: Data, caster: Caster | None = None) -> pa.Table:
@@ -74,6 +89,44 @@ def _is_unknown(arrow_type: pa.DataType) -> bool:
     """Whether a type was inferred from nulls or empty lists. It says nothing, so values stay as files hold them."""
     children = (arrow_type.field(i).type for i in range(arrow_type.num_fields))
     return bool(pa.types.is_null(arrow_type)) or any(map(_is_unknown, children))
+
+
+def _as_json_text(feature: Any, values: list[Any]) -> list[Any]:
+    """Fields of mixed types are stored as JSON text. A release of datasets that has them has these helpers."""
+    from datasets.utils.json import get_json_field_paths_from_feature, json_encode_field
+
+    for path in get_json_field_paths_from_feature(feature):
+        values = [json_encode_field(value, path) for value in values]
+    return values
+
+
+def _ready_to_cast(values: list[Any], arrow_type: pa.DataType) -> list[Any]:
+    """Mends, at any depth, what a cast refuses or garbles: times with a zone, and pandas' NaN for a missing text."""
+    if pa.types.is_string(arrow_type) or pa.types.is_large_string(arrow_type):
+        return [None if isinstance(value, float) and math.isnan(value) else value for value in values]
+    if pa.types.is_timestamp(arrow_type) and str in set(map(type, values)) <= {str, type(None)}:
+        return list(_parse_as_json(values, arrow_type).to_pylist())
+    if not any(name in str(arrow_type) for name in ("string", "timestamp")):
+        return values
+    if pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type):
+        lists = [each for each in values if isinstance(each, list)]
+        items = iter(_ready_to_cast(list(chain.from_iterable(lists)), arrow_type.value_type))
+        return [list(islice(items, len(each))) if isinstance(each, list) else each for each in values]
+    if pa.types.is_struct(arrow_type):
+        values = [dict(each) if isinstance(each, dict) else each for each in values]
+        for field in arrow_type:
+            owners = [each for each in values if isinstance(each, dict) and field.name in each]
+            for owner, item in zip(owners, _ready_to_cast([each[field.name] for each in owners], field.type)):
+                owner[field.name] = item
+    return values
+
+
+def _parse_as_json(values: list[Any], arrow_type: pa.DataType) -> Any:
+    """pyarrow's JSON reader, which datasets uses, takes times with a zone and huge integers. Its casts do not."""
+    lines = "\n".join(json.dumps({"value": value}) for value in values).encode()
+    parsing = pyarrow.json.ParseOptions(pa.schema({"value": arrow_type}), unexpected_field_behavior="error")
+    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1)
+    return pyarrow.json.read_json(pa.BufferReader(lines), reading, parsing)["value"]
 
 
 def _as_array(values: list[Any]) -> pa.Array:

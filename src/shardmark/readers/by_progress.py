@@ -19,19 +19,21 @@ from shardmark.pipeline.node import Blocks
 from shardmark.pipeline.read_ahead import ReadAhead
 from shardmark.readers.compact import expanded
 from shardmark.readers.places import Loaded, PlaceReader
-from shardmark.readers.reader import FULL
+from shardmark.readers.reader import FILE_START, FULL, Offset
 from shardmark.readers.source import Source
 
 _PASS = 1 << 44  # the length of a pass, in ticks
 _TURN_ROWS = 1024
 LEAST_UNSORTED_WINDOW = _TURN_ROWS // 2
 _FINE_ROWS = 32
+_MOST_OFFSETS = 12
 _NO_TIMES = np.zeros(0, np.int64)
 
 
 class TimeCursor(Cursor, frozen=True):
     time: Count  # the rows before it are out
     overdue: tuple[Count, ...]  # the lane's places that are open past their stretch, since their size was a guess
+    offsets: tuple[tuple[Count, Offset], ...] = ()  # of those open places that cannot be found without
 
 
 class ByProgress(PlaceReader[TimeCursor]):
@@ -71,7 +73,7 @@ class ByProgress(PlaceReader[TimeCursor]):
                 part = block.cut(start, stop)
                 part = Block(part.data, part.tags, turn.skips(before, after), part.features)
                 gauge.before, gauge.after = (merge.share_of_data * min(1, time / _PASS) for time in (before, after))
-                yield part, TimeCursor(after, turn.overdue(after))
+                yield part, TimeCursor(after, turn.overdue(after), merge.offsets(after))
                 start = stop
 
 
@@ -88,6 +90,7 @@ class _OpenPlace:
         self.loaded: deque[tuple[Block, NDArray[np.int64]]] = deque()
         self.skips: list[tuple[int, Skip]] = []
         self.prefetch_at: int | None = None
+        self.offsets: list[tuple[int, Offset]] = []  # each with the time from which on reading may begin there
         self._seed = seed
 
     def piece_at(self, time: int) -> int:
@@ -104,6 +107,9 @@ class _OpenPlace:
         block, start = piece.block, self._time(piece.start)
         self.horizon = max(start + 1, self._time(piece.stop))
         self.prefetch_at = (start + self.horizon) // 2
+        if piece.after != FILE_START:
+            passed = sum(time <= since for time, _ in self.offsets)
+            self.offsets = [*self.offsets[max(0, passed - 1) :], (self.horizon, piece.after)]
         phase = derive_seed(self._seed, self.index, piece.start) / 2.0**64
         steps = (np.arange(len(block)) + phase) * ((self.horizon - start) / max(1, len(block)))
         times = np.minimum(start + steps.astype(np.int64), self.horizon - 1)
@@ -168,6 +174,10 @@ class _Merge:
         seed = derive_seed(lane.shuffling.seed, lane.key, lane.index)
         every = (_OpenPlace(index, place, seed) for index, place in enumerate(self._places))
         left = [place for place in every if place.closes > cursor.time or place.index in cursor.overdue]
+        saved_offsets = dict(cursor.offsets)
+        for place in left:
+            place.offsets = [(0, saved_offsets[place.index])] if place.index in saved_offsets else []
+        self._with_offsets = {place.index: place for place in left if place.offsets}
         self._unread = [(place.horizon, place.index, place) for place in left]  # a heap, since places are in order
         self._unstarted = deque(left)
         self._active: list[_OpenPlace] = []  # that have been loaded from
@@ -197,6 +207,16 @@ class _Merge:
         self._prefetch(stop + 2 * (stop - turn.start))
         return turn
 
+    def offsets(self, time: int) -> tuple[tuple[int, Offset], ...]:
+        """Those that save the most reading. A state has no room for all the places of little data."""
+        found = []
+        for index, place in list(self._with_offsets.items()):
+            if place.is_read and max(place.closes, place.horizon) <= time:
+                del self._with_offsets[index]
+            elif reached := [offset for start, offset in place.offsets if start <= time]:
+                found.append((index, reached[-1]))
+        return tuple(sorted(found, key=lambda each: (each[1], each[0]))[-_MOST_OFFSETS:])
+
     def _time_after(self, rows: int) -> int | None:
         """Of the loaded rows; None if they are too few."""
         if self._rows < rows:
@@ -210,15 +230,16 @@ class _Merge:
         if place.prefetch_at is None and place not in self._active:
             self._active.append(place)
         self._rows += place.load(self._time)
+        if place.offsets:
+            self._with_offsets[index] = place
         if not place.is_read:
             heapq.heappush(self._unread, (place.horizon, index, place))
 
     def _start_up_to(self, time: int) -> None:
         while self._unstarted and self._unstarted[0].opens <= time:
             place = self._unstarted.popleft()
-            pieces = self._node.read_place(
-                self._lane, self._layout, self._places[place.index], place.piece_at(self._time)
-            )
+            start, offset = place.piece_at(self._time), place.offsets[0][1] if place.offsets else FILE_START
+            pieces = self._node.read_place(self._lane, self._layout, self._places[place.index], start, offset)
             place.pieces = self._node.source.read_ahead(self._lane, pieces)
 
     def _prefetch(self, soon: int) -> None:

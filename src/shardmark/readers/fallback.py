@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -17,6 +16,8 @@ from shardmark.pipeline.block import Block, join
 from shardmark.pipeline.lane import FaultPolicy
 from shardmark.pipeline.node import Blocks
 from shardmark.pipeline.seeding import seeded
+from shardmark.readers.csv_checks import OPTIONS_HINT, check_csv
+from shardmark.readers.listed import RowList, identify
 from shardmark.readers.reader import PIECE_BYTES, Access, Footprint, Reader, Reading, UnreadableFile
 from shardmark.readers.sequential import Chunk, Stride
 from shardmark.storage.cache import DiskCache
@@ -26,8 +27,7 @@ from shardmark.storage.relay import relay
 from shardmark.storage.retry import is_network_error
 
 _ROWS = 32  # pulled under one seed
-_PLACE_BYTES = 16 << 20  # datasets reads about 10 MB at a time
-_MISREAD_CSV_COLUMN = re.compile(r"[;\t]|^\s|\s$|^Unnamed: [1-9]|^__index_level_")
+FALLBACK_FOOTPRINT = Footprint(16 << 20, PIECE_BYTES)  # datasets reads about 10 MB at a time
 
 Redirect = Callable[[str], str]
 
@@ -53,10 +53,12 @@ class FallbackReader(Reader[int]):
     """Its "files" are the stream's shards."""
 
     kind = "opaque"
+    row_list: RowList | None = None  # the same rows, if they can be fetched by number
 
     def __init__(self, shards: Shards, policy: FaultPolicy, cache: DiskCache | None) -> None:
         super().__init__(Listing(shards.locations, policy.retry_seconds, cache), policy)
         self.shards = shards
+        self._identity: dict[str, str] = {}
         self.pure = shards.pure
         self.shards_are_files = len(shards.locations) == shards.count
         self.reads_file_by_file = self.pure and self.shards_are_files
@@ -65,7 +67,7 @@ class FallbackReader(Reader[int]):
         return "replaying"
 
     def footprint(self, file: int) -> Footprint:
-        return Footprint(_PLACE_BYTES, PIECE_BYTES)
+        return FALLBACK_FOOTPRINT
 
     def sizes(self) -> list[int]:
         return super().sizes() if self.shards_are_files else [1] * self.shards.count
@@ -77,7 +79,9 @@ class FallbackReader(Reader[int]):
         return [f"{self.shards.count} shards of {self.shards.label}"]
 
     def options(self) -> dict[str, str]:
-        return self.shards.options
+        if self.row_list is not None and not self._identity:
+            self._identity = identify(self.row_list)
+        return self.shards.options | self._identity
 
     def read(self, reading: Reading, cursor: int | None) -> Blocks[int]:
         return self._blocks(reading, Stride(reading, cursor, partial(self._chunks, reading)))
@@ -109,13 +113,14 @@ class FallbackReader(Reader[int]):
                 blocks = None
                 if isinstance(error, DataError | MemoryError) or (self.pure and is_network_error(error)):
                     raise
-                raise DataError(f"reading from here on failed: {summary(error)}", name, rows) from error
+                hint = f". {OPTIONS_HINT}" if self.shards.format == "Csv" else ""
+                raise DataError(f"reading from here on failed: {summary(error)}{hint}", name, rows) from error
 
         files = self.files[shard : shard + 1] if self.shards_are_files else self.files
         with relay(files, reading.retrier, reading.lane.context.streams) as redirect:
             while (block := reading.retrier.call(name, pull)) is not None:
-                if not pulled and block.table is not None and self.shards.format == "Csv":
-                    _check_csv_header(block.table.column_names, reading)
+                if block.table is not None and self.shards.format == "Csv":
+                    check_csv(block.table, reading.retrier)
                 yield Chunk(rows, len(block), block.nbytes, block)
                 pulled += 1
                 rows += len(block)
@@ -140,12 +145,3 @@ def _pull_rows(items: Iterator[Any], most_bytes: float) -> Block:
         rows += len(data)
         nbytes += parts[-1].nbytes
     return join(parts)
-
-
-def _check_csv_header(names: list[str], reading: Reading) -> None:
-    """datasets takes any first line for a header, and we must give its rows. But we can say so."""
-    if any(map(_MISREAD_CSV_COLUMN.search, names)):
-        reading.retrier.warn(
-            f"A CSV file has the columns {names!r:.200}, so its header may be misread. For another separator, a title "
-            "above the header or spaces around names, give load_dataset sep=, skiprows= or skipinitialspace=."
-        )

@@ -11,13 +11,14 @@ from shardmark.pipeline.node import Blocks
 from shardmark.pipeline.read_ahead import ReadAhead
 from shardmark.readers.compact import in_parts
 from shardmark.readers.places import Loaded, PlaceReader
-from shardmark.readers.reader import FULL
+from shardmark.readers.reader import FILE_START, FULL, Offset
 
 
 class InOrderCursor(Cursor, frozen=True):
     place: Count  # of the lane's
     start: Count  # of the next piece
     rows: Count = 0  # that are out from there on
+    offset: Offset = FILE_START  # of that piece
 
 
 class _Part(NamedTuple):
@@ -37,7 +38,7 @@ class InOrder(PlaceReader[InOrderCursor]):
         cursor = cursor or InOrderCursor(0, 0)
 
         def read(cursor: InOrderCursor) -> Iterator[_Part]:
-            return _parts(self.read_place(lane, layout, places[cursor.place], cursor.start), cursor)
+            return _parts(self.read_place(lane, layout, places[cursor.place], cursor.start, cursor.offset), cursor)
 
         # The first place is opened at once, so that lanes which share it know of each other before any reads.
         current = read(cursor) if places else iter(())
@@ -50,12 +51,14 @@ def _parts(pieces: Iterator[Loaded], cursor: InOrderCursor) -> Iterator[_Part]:
     for piece in pieces:
         size = len(piece.block)
         if cursor.rows and cursor.rows >= size:
-            cursor = InOrderCursor(cursor.place, piece.stop, cursor.rows - size)
+            cursor = InOrderCursor(cursor.place, piece.stop, cursor.rows - size, piece.after)
             continue
         share_a_row = (piece.stop - piece.start) / FULL / max(1, size)
         for block, rows in in_parts(piece.block, cursor.rows):
             before, after = (min(1, piece.start / FULL + count * share_a_row) for count in (cursor.rows, rows))
-            cursor = InOrderCursor(cursor.place, *((piece.stop, 0) if rows == size else (cursor.start, rows)))
+            cursor = InOrderCursor(cursor.place, cursor.start, rows, cursor.offset)
+            if rows == size:
+                cursor = InOrderCursor(cursor.place, piece.stop, 0, piece.after)
             yield _Part(block, cursor, before, after)
 
 

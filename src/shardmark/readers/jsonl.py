@@ -49,6 +49,8 @@ QUICK_REMOTE_BYTES = REQUEST_BYTES
 """How much an error may read to find the number of its line."""
 
 _LEAST_PIECE_BYTES = 64 << 10
+_LENIENT = json.JSONDecoder()
+_SPACE = re.compile(r"\s*")
 _decode = msgspec.json.Decoder(dict).decode
 _LINE_BASED_NAME = re.compile(r"\.(jsonl|ndjson)\b")
 
@@ -70,6 +72,7 @@ class JsonLinesReader(Reader[LineCursor | int]):
         super().__init__(stream.listing, stream.policy)
         self._features: Mapping[str, Any] | None = stream.features
         self._fallback = stream.fallback
+        self._has_features = stream.features is not None
         self._has_inferred = False
         self._piece_bytes = PIECE_BYTES  # of a plain file
         self._line_based: dict[int, bool] = {}
@@ -99,7 +102,7 @@ class JsonLinesReader(Reader[LineCursor | int]):
 
     def prepare(self, lane: Lane) -> None:
         self._infer_features(lane)
-        if self.access() == "seeking":  # short rows take up many times their text, so their pieces are smaller
+        if self.access() == "seeking" and not self.is_small():  # short rows take up many times their text
             head = read_head(max(self.files, key=lambda file: file.size), self.retrier())
             line_bytes = len(head) // (1 + sum(bool(line.strip()) for line in head.split(b"\n")))
             self._piece_bytes = min(PIECE_BYTES, max(_LEAST_PIECE_BYTES, 2 * lines.CHUNK_LINES * line_bytes))
@@ -229,7 +232,7 @@ class JsonLinesReader(Reader[LineCursor | int]):
         raw.seek(0)  # within the first request, which is still held
         done = begin = 0
         try:
-            for chunk in lines.read_compressed(file, raw, exact=True):
+            for chunk in lines.read_compressed(file, raw, exact=True, is_fine=not self.is_small()):
                 done += chunk.nbytes
                 end = max(begin + 1, done * FULL // size)
                 load = partial(self._load, reading, chunk.payload, reading.first_code() + chunk.first, None)
@@ -274,9 +277,10 @@ class JsonLinesReader(Reader[LineCursor | int]):
             for index, text, code in zip(picked, texts, codes):
                 try:
                     if line := text.removeprefix(codecs.BOM_UTF8).strip():
-                        parsed.append(_parse_leniently(line))
-                        block.data += cast(parsed[-1:])
-                        block.tags.append(code)
+                        rows = _parse_leniently(line)
+                        parsed += rows
+                        block.data += [cast([row])[0] for row in rows]
+                        block.tags += [code] * len(rows)
                 except Exception as error:
                     offset = None if first_byte is None else first_byte + int(found.starts[index])
                     bad_line = _bad_line(reading.lane, error, code, offset)
@@ -291,17 +295,27 @@ class JsonLinesReader(Reader[LineCursor | int]):
     def _has_lines(self, number: int, retrier: Retrier) -> bool:
         if number not in self._line_based:
             file = self.files[number]
-            is_trusted = not file.size or (file.protocol and _LINE_BASED_NAME.search(file.name))  # saves a request
+            # The name saves a request. But datasets infers no features from an array, so then the first file is read.
+            is_named = file.protocol and _LINE_BASED_NAME.search(file.name)
+            is_trusted = not file.size or (
+                is_named and (self._has_features or (number and self._has_lines(0, retrier)))
+            )
             self._line_based[number] = bool(is_trusted) or _looks_line_based(read_head(file, retrier))
         return self._line_based[number]
 
 
-def _parse_leniently(line: bytes) -> Row:
-    """Python's own parser takes NaN and Infinity, which its writer emits."""
-    row = json.loads(line.decode())
-    if not isinstance(row, dict):
-        raise ValueError(f"it holds a {type(row).__name__}, not an object")
-    return row
+def _parse_leniently(line: bytes) -> list[Row]:
+    """Python's own parser takes NaN and Infinity, which its writer emits. A line may hold several objects."""
+    text, start = line.decode(), 0
+    rows: list[Row] = []
+    while start < len(text):
+        value, stop = _LENIENT.raw_decode(text, start)
+        is_array_of_rows = isinstance(value, list) and value and all(isinstance(each, dict) for each in value)
+        if not isinstance(value, dict) and not is_array_of_rows:
+            raise ValueError(f"it holds a {type(value).__name__}, not an object")
+        rows += value if is_array_of_rows else [value]
+        start = stop + len(_SPACE.match(text, stop)[0])  # type: ignore[index]
+    return rows
 
 
 def _bad_line(lane: Lane, error: Exception, code: int, offset: int | None) -> DataError:

@@ -16,7 +16,7 @@ from shardmark.storage.retry import Retrier
 
 MAX_ROW_BYTES = 256 << 20
 CHUNK_BYTES = 512 << 10
-"""Less than a piece, since a decompressor and a request wait beside each chunk."""
+"""Of a fine chunk. It is less than a piece, since a decompressor and a request wait beside each chunk."""
 CHUNK_LINES = 2048
 _STEP_BYTES = 128 << 10  # the most that is lost in front of a fault in a compressed stream
 
@@ -113,14 +113,14 @@ def _rest_of_line(file: File, start: int, limit: int, retrier: Retrier) -> bytes
     return b"".join(parts) if start <= limit else None
 
 
-def read_compressed(file: File, raw: BinaryIO, exact: bool) -> Iterator[Chunk[Lines]]:
+def read_compressed(file: File, raw: BinaryIO, exact: bool, is_fine: bool = False) -> Iterator[Chunk[Lines]]:
     """All lines. Those in front of a fault come first, and then the error.
 
     An ``exact`` chunk ends with the line that fills it, so it is the same whichever library decompresses.
     """
     rows = 0
     try:
-        for data, count in _whole_lines(file, raw, exact):
+        for data, count in _whole_lines(file, raw, _PendingLines(exact, is_fine)):
             yield Chunk(rows, count, len(data), Lines(data))
             rows += count
     except LineTooLong as error:
@@ -129,9 +129,8 @@ def read_compressed(file: File, raw: BinaryIO, exact: bool) -> Iterator[Chunk[Li
         raise DataError(f"the {file.codec} stream is truncated or corrupt: {summary(error)}", file.name, rows) from None
 
 
-def _whole_lines(file: File, raw: BinaryIO, exact: bool) -> Iterator[tuple[bytes, int]]:
+def _whole_lines(file: File, raw: BinaryIO, pending: "_PendingLines") -> Iterator[tuple[bytes, int]]:
     """Decompressed bytes that are cut at a line's end, and the number of lines in them."""
-    pending = _PendingLines(exact)
     try:
         with raw, CODECS[file.codec](raw) as stream:
             while part := stream.read1(_STEP_BYTES):
@@ -149,10 +148,10 @@ def _whole_lines(file: File, raw: BinaryIO, exact: bool) -> Iterator[tuple[bytes
 class _PendingLines:
     """Gathers bytes up to a chunk."""
 
-    def __init__(self, exact: bool) -> None:
+    def __init__(self, exact: bool, is_fine: bool) -> None:
         self._exact = exact
-        self._chunk_bytes = CHUNK_BYTES if exact else PIECE_BYTES
-        self._most_lines = CHUNK_LINES if exact else 16 * CHUNK_LINES
+        self._chunk_bytes = CHUNK_BYTES if is_fine else PIECE_BYTES
+        self._most_lines = CHUNK_LINES if is_fine else 32 * CHUNK_LINES
         self._parts: list[bytes] = []
         self._size = self._line_ends = 0
         self._open_line = 0  # its bytes so far

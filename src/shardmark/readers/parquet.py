@@ -55,7 +55,7 @@ class ParquetReader(Reader[int]):
         scan_options = getattr(config, "fragment_scan_options", None)
         verifies_pages = bool(scan_options and scan_options.page_checksum_verification)
         self._selection = Selection(stream.features or {}, condition, config.columns is None, verifies_pages)
-        self._footers = Footers()
+        self._footers = Footers(condition)
 
     @classmethod
     def create(cls, stream: StreamFiles) -> "ParquetReader | None":

@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.parquet as pq
 
 from shardmark.storage.fetch import read_range
@@ -25,6 +26,7 @@ class Footer:
     metadata: pq.FileMetaData
     starts: list[int]  # the first row of each group, and then the number of rows
     nbytes: int  # in memory, roughly
+    filtered_out: frozenset[int]  # the groups whose statistics show that ``filters=`` leaves none of their rows
 
     @property
     def rows(self) -> int:
@@ -34,13 +36,14 @@ class Footer:
 class Footers:
     """Threads share it without a lock. At worst, a footer is fetched twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, condition: Any) -> None:
+        self._condition = condition
         self._cache: dict[str, Footer] = {}
         self._in_use: WeakValueDictionary[str, Footer] = WeakValueDictionary()  # cached, or held by an open place
         self._share = 0.001  # of a file's size that its footer takes, as the last one suggests
 
     def __reduce__(self) -> Any:
-        return Footers, ()
+        return Footers, (self._condition,)
 
     def get(self, file: File, retrier: Retrier) -> Footer:
         if footer := self._in_use.get(file.url):
@@ -60,6 +63,14 @@ class Footers:
         metadata = pq.read_metadata(pa.BufferReader(tail))
         self._share = min(0.05, 1.25 * nbytes / file.size)
         rows = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
-        return Footer(
-            metadata, [0, *accumulate(rows)], nbytes + _CHUNK_BYTES * metadata.num_row_groups * metadata.num_columns
-        )
+        in_memory = nbytes + _CHUNK_BYTES * metadata.num_row_groups * metadata.num_columns
+        return Footer(metadata, [0, *accumulate(rows)], in_memory, self._filtered_out(tail, metadata.num_row_groups))
+
+    def _filtered_out(self, tail: bytes, groups: int) -> frozenset[int]:
+        if self._condition is None:
+            return frozenset()
+        try:
+            fragment = pyarrow.dataset.ParquetFileFormat().make_fragment(pa.py_buffer(tail))
+            return frozenset(range(groups)) - {group.id for group in fragment.subset(self._condition).row_groups}
+        except pa.ArrowException:  # reading the rows will say what is wrong
+            return frozenset()

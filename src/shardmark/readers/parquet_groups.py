@@ -157,7 +157,7 @@ class GroupDecoder:
 
     def _byte_ranges(self, groups: list[GroupRows]) -> list[tuple[int, int]]:
         ranges: list[tuple[int, int]] = []
-        for group in groups:
+        for group in (group for group in groups if group.number not in self._footer.filtered_out):
             chunks = self._footer.metadata.row_group(group.number)
             for chunk in map(chunks.column, self._leaves):
                 start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
@@ -169,6 +169,9 @@ class GroupDecoder:
 
     def _decode(self, raw: Any, group: GroupRows, compact: list[str], streams: bool) -> Blocks[int]:
         row = self._footer.starts[group.number]
+        if group.number in self._footer.filtered_out:
+            yield no_rows(), group.stop
+            return
         try:
             for batch in self._batches(raw, group, compact, streams):
                 start, stop = max(row, group.start), min(row + len(batch), group.stop)
@@ -201,16 +204,17 @@ class GroupDecoder:
         # A copy of the exact size. The decoder's buffers grow by doubling, and would keep half as much again in use.
         table = pa.Table.from_batches([pa.concat_batches([batch]) if batch.num_columns else batch])
         numbers = np.arange(first_row, first_row + len(batch))
+        code = self._reading.first_code()
+        block = Block(self._caster.table(table, compact), list(range(code + first_row, code + first_row + len(batch))))
+        block.features = self._caster.features
+        if self._condition is not None:
+            tested = table.select([name for name in table.column_names if name in str(self._condition)])
+            numbers = (
+                tested.append_column(_ROW_NUMBERS, pa.array(numbers)).filter(self._condition)[_ROW_NUMBERS].to_numpy()
+            )
         if picks is not None:
             numbers = np.intersect1d(numbers, picks, assume_unique=True)
-            table = table.take(numbers - first_row) if table.num_columns else table[: len(numbers)]
-        if self._condition is not None:
-            table = table.append_column(_ROW_NUMBERS, pa.array(numbers)).filter(self._condition)
-            numbers = table[_ROW_NUMBERS].to_numpy()
-        code = self._reading.first_code()
-        return Block(
-            self._caster.table(table, compact), [code + n for n in numbers.tolist()], features=self._caster.features
-        )
+        return block if len(numbers) == len(block) else block.pick(numbers - first_row)
 
     def _reject(self, group: GroupRows, row: int, error: BaseException) -> Block:
         """The group is lost from this row on."""

@@ -1,6 +1,7 @@
 """What both ways of reading a source in order 2 share: its layout, and a lane's rows of one place."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -14,7 +15,7 @@ from shardmark.pipeline.block import Block, join
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Node
 from shardmark.pipeline.tee import Tee, TeeReader
-from shardmark.readers.reader import FilePiece
+from shardmark.readers.reader import FilePiece, Offset
 from shardmark.readers.source import Source
 
 C = TypeVar("C")
@@ -29,6 +30,7 @@ class Loaded(NamedTuple):
     block: Block
     start: int
     stop: int
+    after: Offset
 
 
 class PlaceReader(Node[C]):
@@ -69,12 +71,12 @@ class PlaceReader(Node[C]):
             return 0
         return self.source.weights[span.file] * float(span.high - span.low) * (high - low) / self.source.included_bytes
 
-    def read_place(self, lane: Lane, layout: Layout, place: Place, start: int) -> Iterator[Loaded]:
+    def read_place(self, lane: Lane, layout: Layout, place: Place, start: int, offset: Offset) -> Iterator[Loaded]:
         """From the piece that holds ``start`` on."""
         if place.span.file in self.source.excluded:
             return iter(())
         reading = self.source.reader.reading(lane, place.span, self.source.bounds(place.span.file))
-        pieces_from = partial(self.source.reader.pieces, reading)
+        pieces_from = partial(self.source.reader.pieces, replace(reading, offset=offset))
         if place.share == EVERY_ROW:
             pieces: Iterator[FilePiece] = filter(lambda piece: piece.stop > start, pieces_from(start))
         else:
@@ -96,7 +98,7 @@ class PlaceReader(Node[C]):
         block = self.source.select(place.span.file, block)
         if piece.skips and not place.share[0]:  # the lane with a place's first share counts its faults
             block = Block(block.data, block.tags, block.skips + piece.skips, block.features)
-        return Loaded(block, piece.start, piece.stop)
+        return Loaded(block, piece.start, piece.stop, piece.after)
 
     def _seed(self, lane: Lane) -> int | None:
         return lane.shuffling and derive_seed(lane.shuffling.seed, lane.key)

@@ -6,16 +6,17 @@ One reader serves all lanes and their threads. It may cache what it learns, if t
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, BinaryIO, Generic, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, BinaryIO, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmark.errors import DataError
 from shardmark.order.deal import Deal, Span
 from shardmark.pipeline import origins
-from shardmark.pipeline.block import Block, Skip, content_bytes, join, no_rows
+from shardmark.pipeline.block import Block, Row, Skip, content_bytes, join, no_rows
 from shardmark.pipeline.lane import FaultPolicy, Lane
 from shardmark.pipeline.node import Blocks
 from shardmark.pipeline.stream import RowStream
@@ -28,6 +29,8 @@ C = TypeVar("C")
 
 PIECE_BYTES = 2 << 20
 """About how much a reader reads at a time."""
+SMALL_BYTES = 64 << 20
+"""A source of up to this size on disk may be read by every process."""
 ROW_OVERHEAD_BYTES = 128
 """For a row's origin and its time. Short rows are mostly this."""
 _MEASURED_ROWS = 1024
@@ -57,6 +60,16 @@ class Bounds:
 WHOLE_FILE = Bounds()
 
 
+class Offset(NamedTuple):
+    """Where a piece begins, in a format that cannot be entered just anywhere. Cursors keep it."""
+
+    byte: RowNumber = 0
+    row: RowNumber = 0
+
+
+FILE_START = Offset()
+
+
 @dataclass(frozen=True)
 class Reading:
     """One span of a file as one lane reads it."""
@@ -66,6 +79,7 @@ class Reading:
     bounds: Bounds
     retrier: Retrier
     deal: Deal | None  # that the span is from, if a ``Source`` deals for itself as in order 1
+    offset: Offset = FILE_START  # from which ``pieces`` may begin
 
     def first_code(self, anchor: int = 0) -> int:
         """The origin of the file's first row, or of the first one after the byte ``anchor``. Later rows count on."""
@@ -99,6 +113,7 @@ class FilePiece(NamedTuple):
     nbytes: int
     load: Callable[[NDArray[np.intp] | None], Block]  # these rows in this order, or all; it may leave bad ones out
     skips: tuple[Skip, ...] = ()  # of the piece as a whole
+    after: Offset = FILE_START  # of the next piece, or of an earlier one
 
     @classmethod
     def of(cls, block: Block, start: int, stop: int) -> "FilePiece":
@@ -139,6 +154,18 @@ class UnreadableFile(Exception):
         self.counts = counts
 
 
+class Builder(Protocol):
+    """What a reader may leave to datasets, so that the values are the same."""
+
+    def cast(self, table: pa.Table) -> pa.Table: ...
+
+    def sample_of(self, file: int, members: list[tuple[str, bytes]]) -> Row:
+        """The row that some members of a WebDataset shard make."""
+
+    def read_url(self, file: int, url: str) -> Iterator[pa.Table]:
+        """The rows at a URL, read with the options that a file has."""
+
+
 @dataclass(frozen=True)
 class StreamFiles:
     """What ``load_dataset`` was asked to read."""
@@ -150,6 +177,7 @@ class StreamFiles:
     arguments: Mapping[str, Any]  # the builder's lists, with an entry for each location
     policy: FaultPolicy
     fallback: "AnyReader"  # reads the same files through datasets
+    builder: "Builder"
 
     @property
     def codecs(self) -> set[str]:
@@ -164,9 +192,12 @@ class Reader(ABC, Generic[C]):
     pure = True  # it runs none of the user's code, so a thread may read ahead
     reads_file_by_file = True  # and not a generator's shards, or a whole chain that datasets runs
 
+    successor: "AnyReader | None" = None  # reads the same files in order 2, where order 1 must go on as released
+
     def __init__(self, listing: Listing, policy: FaultPolicy) -> None:
         self.listing = listing
         self.policy = policy
+        self._is_small: bool | None = None
 
     @classmethod
     def create(cls, stream: StreamFiles) -> "AnyReader | None":
@@ -202,6 +233,16 @@ class Reader(ABC, Generic[C]):
             yield FilePiece.of(block, begin, end).within(reading.bounds, first_row)
             first_row, begin = first_row + len(block), end
             block = rows.take(piece_rows)
+
+    def is_small(self) -> bool:
+        """Little data is read in larger pieces, since a shuffle scatters the rows of each and memory is no concern."""
+        if self._is_small is None:
+            self._is_small = sum(self.sizes()) <= SMALL_BYTES
+        return self._is_small
+
+    def can_seek(self) -> bool:
+        """Asked of a successor before it takes over. It may look at the files."""
+        return True
 
     def profile(self, file: int) -> Profile | None:
         """None if it can be cut anywhere."""

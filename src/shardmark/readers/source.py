@@ -75,6 +75,7 @@ class Source(Node[SourceCursor]):
         self.extent = Extent()
         self.excluded: frozenset[int] = frozenset()  # files that keep their places, and are not read
         self.included_bytes = 1
+        self._successor: Source | None = None
         self.footprint = Footprint(0, 0)
         self.unit_bytes: float | None = (
             None  # the mean size of the parts that are best read whole, unless those are files
@@ -91,6 +92,15 @@ class Source(Node[SourceCursor]):
         source = Source(self.reader, RowRange(start if stop is None else min(start, stop), stop))
         source.excluded = self.excluded
         return source
+
+    def in_order_2(self) -> "Source":
+        """With its reader's successor, if it has one. That cannot count the rows in front of a seek."""
+        successor = self.reader.successor
+        if self._successor is None:
+            is_whole = self.rows == ALL_ROWS and not self.holdouts
+            self._successor = Source(successor) if successor and is_whole and successor.can_seek() else self
+            self._successor.excluded = self.excluded
+        return self._successor
 
     def fingerprint(self) -> Fingerprint:
         lines = [f"{self.reader.kind}: {describe_files(self.reader.files)}"]

@@ -54,6 +54,9 @@ class Change:
         self._fresh = fresh
         self._root = root
         self._bottom, self._stages = chains.split(root)
+        require(
+            all(map(saved.fingerprint.get, ["", *comparison.source_names(saved)])), "its fingerprint lacks a source"
+        )
         self._shared = comparison.shared_sources(saved, fresh)
         self._chains = saved.chains or (_chains_of_order_1(saved) if saved.order == 1 else {})
         # It begins with a whole run, which moves the position only after an earlier change of batch size.

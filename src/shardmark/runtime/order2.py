@@ -69,9 +69,11 @@ class Decisions:
 
 
 def simplify(node: AnyNode) -> AnyNode:
-    """The part of the arrangement that needs to know nothing of the data."""
+    """The part of the arrangement that needs no decision of the state."""
     if isinstance(node, ByOrder):
         return simplify(node.order_2)
+    if isinstance(node, Source):
+        return node.in_order_2()
     node = node.with_inputs({name: simplify(each) for name, each in node.inputs().items()})
     return _sink(node) if isinstance(node, Repeat) and node.times != 0 else node
 

@@ -66,6 +66,11 @@ class RecipeAdapter(DatasetAdapter):
     def warn_at_start(self, state: State, lanes: list[int], reports: Reports) -> None:
         if message := MemoryPlan(self.recipe, state, lanes, max(1, self.settings.num_workers)).warning():
             reports.warn_once(message)
+        for name, source in self.recipe.sources:
+            if source.reader.files and not any(source.reader.sizes()):
+                reports.warn_once(
+                    f"{f'Source {name!r}' if name else 'The stream'} has only empty files, and so no rows."
+                )
         for node in self.recipe.root.find(FileOrder):
             reports.warn_once(
                 f"{node.cause} needs its input in one piece, so each worker of each rank runs the chain up to there, "

@@ -20,7 +20,7 @@ from shardmark.order.topology import LANES_PER_RANK, divisors
 from shardmark.pipeline.block import Block, content_bytes
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
-from shardmark.readers.reader import FULL, UnreadableFile
+from shardmark.readers.reader import FULL, SMALL_BYTES, UnreadableFile
 from shardmark.readers.source import Source
 from shardmark.stages.file_order import FileOrder
 from shardmark.stages.interleave import Interleave
@@ -28,9 +28,6 @@ from shardmark.stages.pack import Pack
 from shardmark.stages.repeat import Repeat
 from shardmark.stages.slice import Slice
 from shardmark.stages.transform import Transform
-
-SMALL_BYTES = 64 << 20
-"""A source of up to this size on disk may be read by every process."""
 
 _OPEN_BYTES = 30 << 20  # for the open places of one lane
 _LEAST_TEAM_BYTES = 1 << 20

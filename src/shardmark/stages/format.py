@@ -11,6 +11,7 @@ from datasets.formatting import TableFormatter, TensorFormatter, get_formatter
 from shardmark.pipeline.block import Block, Data, Row, plain_rows
 from shardmark.pipeline.features import Caster, as_table
 from shardmark.pipeline.lane import FaultPolicy, Lane
+from shardmark.pipeline.media import remember_features
 from shardmark.pipeline.node import AnyNode, BlockStage
 
 
@@ -73,6 +74,7 @@ class _Formatter:
         self._caster = Caster(formatting.features, lane.wants) if formatting.features else None
         self._features = self._caster.features if self._caster else None
         self._decodes = any(map(require_decoding, (self._features or {}).values()))
+        self._has_decoders = self._decodes and any(kind in str(self._features) for kind in ("Audio(", "Video("))
         self._theirs = get_formatter(formatting.kind, features=self._features)
 
     def convert(self, block: Block) -> Block:
@@ -106,9 +108,9 @@ class _Formatter:
         # Row by row, as datasets does: one null among its neighbours would turn a row's integer into a float.
         tables = (as_table(data[i : i + 1], self._caster) for i in range(len(data)))
         if self.formatting.last:
-            return list(map(self._theirs.format_row, tables))
+            return [self._remembered(self._theirs.format_row(table)) for table in tables]
         batches = map(self._theirs.format_batch, tables)
-        return [{name: values[0] for name, values in batch.items()} for batch in batches]
+        return [self._remembered({name: values[0] for name, values in batch.items()}) for batch in batches]
 
     def _from_returned(self, rows: Data) -> list[Any]:
         if features := self._features:
@@ -119,7 +121,14 @@ class _Formatter:
         return list(rows)
 
     def _decode(self, row: Row) -> Any:
-        return self._features.decode_example(row, token_per_repo_id=self.formatting.tokens) if self._features else row
+        if self._features:
+            row = self._features.decode_example(row, token_per_repo_id=self.formatting.tokens)
+        return self._remembered(row)
+
+    def _remembered(self, row: Any) -> Any:
+        if self._has_decoders:
+            remember_features(row, self._features, self.formatting.tokens)
+        return row
 
 
 def row_format(kind: str | None) -> str | None:

@@ -52,6 +52,6 @@ class Transform(Stage[TransformCursor]):
                 indices = range(first_index, first_index + len(block) * lane.count, lane.count)
                 with seeded(derive_seed(lane.seed, lane.key, lane.index, self._depth, rows_in)):
                     result = caller.apply(block, indices)
-            result.skips = block.skips
+            result.skips = block.skips + result.skips
             rows_in += len(block)
             yield result, TransformCursor(rows.bookmark(), rows_in)

@@ -7,7 +7,8 @@ import itertools
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import fsspec
@@ -18,39 +19,43 @@ from shardmark.storage.retry import Retrier
 
 _PROTOCOL = "shardmark"
 _numbers = itertools.count()
-_relayed: dict[str, tuple[File, Retrier, OpenStreams]] = {}  # by path
+_relayed: dict[str, tuple[int, Callable[[], Any]]] = {}  # by path, the size of a file and how it is opened
 
 
 class _RelayFileSystem(fsspec.AbstractFileSystem):
     protocol = _PROTOCOL
 
     def info(self, path: str, **kwargs: Any) -> dict[str, Any]:
-        file, _, _ = _relayed[self._strip_protocol(path)]
-        return {"name": path, "type": "file", "size": file.size}
+        size, _ = _relayed[self._strip_protocol(path)]
+        return {"name": path, "type": "file", "size": size}
 
     def _open(self, path: str, *args: Any, **kwargs: Any) -> Any:
-        file, retrier, streams = _relayed[path]
-        return streams.open(file, retrier)
+        _, open_stream = _relayed[path]
+        return open_stream()
+
+
+@contextmanager
+def relay_stream(name: str, size: int, open_stream: Callable[[], Any]) -> Iterator[str]:
+    """Gives a URL, with the same ending as ``name``, at which datasets finds the stream."""
+    fsspec.register_implementation(_PROTOCOL, _RelayFileSystem, clobber=True)
+    ending = re.sub(r"[^\w.]", "_", posixpath.basename(name))
+    path = f"{next(_numbers)}/{ending}"
+    _relayed[path] = size, open_stream
+    try:
+        yield f"{_PROTOCOL}://{path}"
+    finally:
+        del _relayed[path]
 
 
 @contextmanager
 def relay(files: Sequence[File], retrier: Retrier, streams: OpenStreams) -> Iterator[Callable[[str], str]]:
     """Gives a function that turns the URL of any of these files into one that is read through us."""
-    fsspec.register_implementation(_PROTOCOL, _RelayFileSystem, clobber=True)
     by_url = {file.url: file for file in files}
-    paths = []
+    with ExitStack() as relayed:
 
-    def redirect(url: str) -> str:
-        if url not in by_url:
-            return url
-        name = re.sub(r"[^\w.]", "_", posixpath.basename(by_url[url].name))
-        path = f"{next(_numbers)}/{name}"
-        paths.append(path)
-        _relayed[path] = by_url[url], retrier, streams
-        return f"{_PROTOCOL}://{path}"
+        def redirect(url: str) -> str:
+            if (file := by_url.get(url)) is None:
+                return url
+            return relayed.enter_context(relay_stream(file.name, file.size, partial(streams.open, file, retrier)))
 
-    try:
         yield redirect
-    finally:
-        for path in paths:
-            del _relayed[path]
