@@ -43,7 +43,7 @@ def load(name):
 
 
 def measure(make, name, seconds):
-    """The steady rate counts from when four buffers of rows are out."""
+    """The steady rate counts from when four buffers of rows are out, over whole buffers."""
     stream, found = load(name), {}
 
     def timed_batches():
@@ -55,7 +55,7 @@ def measure(make, name, seconds):
             rows += next(batches)
             yield rows
         began, steady = time.perf_counter(), 0
-        while time.perf_counter() < began + seconds:
+        while time.perf_counter() < began + seconds or steady % BUFFERED_ROWS:
             steady += next(batches)
             yield steady
         found["rate"], found["rows"] = steady / (time.perf_counter() - began), rows + steady

@@ -5,6 +5,7 @@ import json
 import lightning
 import pytest
 import torch
+import trl
 from lightning.pytorch.callbacks import ModelCheckpoint
 from support import Tally, ids, on_ranks, prose, recipe, stream, write
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, default_data_collator
@@ -167,6 +168,32 @@ def test_sft_trainer_resumes_bit_identically(tmp_path, gpt2, world_size, how):
 
     whole = on_ranks(world_size, lambda _: run("a"))
     assert on_ranks(world_size, lambda _: run("b", str(tmp_path / "a" / "checkpoint-3"))) == whole
+
+
+@pytest.mark.parametrize("name", ["GRPOTrainer", "RLOOTrainer", "DistillationTrainer"])
+@pytest.mark.parametrize("argument", ["train_dataset", "eval_dataset"])
+def test_trainers_with_their_own_batch_layout_are_refused(tmp_path, name, argument):
+    resumable = type("Resumable", (ResumableTrainerMixin, getattr(trl, name)), {})
+    required = {"reward_funcs": len} if name != "DistillationTrainer" else {}
+    with pytest.raises(TypeError, match=f"{name} lays out its batches itself"):
+        resumable(model(), **required, **{argument: stream(write(tmp_path, [9]))})
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_saving_by_epoch_and_predicting_in_file_order(tmp_path, world_size):
+    data = stream(write(tmp_path / "data", [41, 23])).map(example)
+    whole = on_ranks(world_size, lambda _: fit(data, tmp_path / "a", save_strategy="epoch", max_steps=18))
+    saved_steps = sorted(int(path.name.partition("-")[2]) for path in (tmp_path / "a").glob("checkpoint-*"))
+    assert saved_steps == [*range(8 // world_size, 18, 8 // world_size), 18]
+    checkpoint = tmp_path / "a" / "checkpoint-8"
+    again = on_ranks(world_size, lambda _: fit(data, tmp_path / "b", checkpoint, save_strategy="epoch", max_steps=18))
+    assert again == [(final, seen[16:]) for final, seen in whole]
+
+    def predict(rank):
+        arguments = TrainingArguments(tmp_path / "c", per_device_eval_batch_size=5, **QUIET)
+        return ResumableTrainer(model(), arguments).predict(data).label_ids[:, 0].tolist()
+
+    assert on_ranks(world_size, predict) == [list(range(64))] * world_size
 
 
 class Module(lightning.LightningModule):

@@ -1,18 +1,19 @@
 """A ``Trainer`` whose checkpoints hold the position in the stream, so that a resume replays nothing."""
 
+import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import datasets
 
-from shardmark.dataset import StatefulIterableDataset
+from shardmark.dataset import StatefulIterableDataset, as_recipe
 from shardmark.errors import DataError, StateMismatchError, warn
 from shardmark.integrations import _needs
 from shardmark.loader.loader import StatefulDataLoader
 
 with _needs("transformers"):
-    from transformers import Trainer
+    from transformers import DefaultFlowCallback, Trainer
 
     from shardmark.integrations.accelerate import data_rank
 
@@ -31,9 +32,11 @@ class ResumableTrainerMixin:
     """
 
     train_loader: StatefulDataLoader | None = None
+    _epochs: "_Epochs | None" = None
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(super().__init__).bind(*args, **kwargs)
+        _refuse_own_layout(type(self), call.arguments)
         ours = {}
         if hasattr(self, "_prepare_dataset"):  # trl takes only datasets' own types, and looks at a first row
             ours = {name: data for name, data in call.arguments.items() if isinstance(data, StatefulIterableDataset)}
@@ -49,7 +52,13 @@ class ResumableTrainerMixin:
         if not isinstance(self.train_dataset, _STREAMS):
             return super().get_train_dataloader()  # type: ignore[misc]
         self.train_loader = _loader(self, self.train_dataset, self._train_batch_size, "training")
-        return _Epochs(self.train_loader)
+        self.train_loader._marks_last = "epoch" in (
+            self.args.save_strategy,
+            self.args.eval_strategy,
+            self.args.logging_strategy,
+        )
+        self._epochs = _Epochs(self.train_loader)
+        return self._epochs
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, _Epochs):
@@ -66,7 +75,16 @@ class ResumableTrainerMixin:
     def get_test_dataloader(self: Any, test_dataset: Any) -> Any:
         if not isinstance(test_dataset, _STREAMS):
             return super().get_test_dataloader(test_dataset)  # type: ignore[misc]
-        return ResumableTrainerMixin.get_eval_dataloader(self, test_dataset)
+        in_file_order = copy.copy(as_recipe(test_dataset))
+        in_file_order._lanes = 1
+        return ResumableTrainerMixin.get_eval_dataloader(self, in_file_order)
+
+    def _maybe_log_save_evaluate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Trainer sees one long epoch, so what it does at an epoch's end is asked for here."""
+        if self._epochs and self._epochs.has_ended:
+            self._epochs.has_ended = False
+            DefaultFlowCallback().on_epoch_end(self.args, self.state, self.control)
+        return super()._maybe_log_save_evaluate(*args, **kwargs)  # type: ignore[misc]
 
     def _save_checkpoint(self: Any, *args: Any, **kwargs: Any) -> None:
         if self.train_loader is not None and self.args.should_save:
@@ -99,11 +117,24 @@ class ResumableTrainer(ResumableTrainerMixin, Trainer):
     """
 
 
+def _refuse_own_layout(trainer: type, arguments: Mapping[str, Any]) -> None:
+    """trl's trainers that build their own loader repeat prompts across ranks and steps, which ours would undo."""
+    given = [arguments.get("train_dataset"), arguments.get("eval_dataset")]
+    given += [each for named in given if isinstance(named, Mapping) for each in named.values()]
+    for base in trainer.__mro__ if any(isinstance(each, _STREAMS) for each in given) else ():
+        if base.__module__.startswith("trl.") and "get_train_dataloader" in vars(base):
+            raise TypeError(
+                f"{base.__name__} lays out its batches itself, for example to repeat each prompt, and "
+                "ResumableTrainerMixin would replace that with plain batches. Use it without the mixin."
+            )
+
+
 class _Epochs:
     """One epoch after another. With no ``len`` and no ``set_epoch``, Trainer leaves the position to the loader."""
 
     def __init__(self, loader: StatefulDataLoader) -> None:
         self.loader, self.dataset = loader, loader.dataset
+        self.has_ended = False  # an epoch, with a batch of the current step
 
     def __iter__(self) -> Iterator[Any]:
         empty = 0  # the rest of a resumed epoch may be; a second one in a row means that there is no data
@@ -111,6 +142,7 @@ class _Epochs:
             empty += 1
             for batch in self.loader:
                 empty = 0
+                self.has_ended |= self.loader.end_of_dataloader
                 yield batch
         raise DataError("The training stream gives no batches. Check its filters, and dataloader_drop_last.")
 

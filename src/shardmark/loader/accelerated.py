@@ -3,8 +3,8 @@
 It would rebuild any DataLoader around its dataset, unless the loader says that it is prepared. Then it only keeps
 track of it, so device placement, the end of the epoch and who saves are left to us.
 
-It passes the loader nothing, so two properties look at their caller's frame. Its shared ``AcceleratorState`` would not
-do: that lacks ``split_batches``, ``device_placement``, ``non_blocking`` and ``save_on_each_node``.
+It passes the loader nothing, so three properties look at their caller's frame. Its shared ``AcceleratorState`` would
+not do: that lacks ``split_batches``, ``device_placement``, ``non_blocking`` and ``save_on_each_node``.
 """
 
 import sys
@@ -21,6 +21,20 @@ class AcceleratedLoader:
     # ``accumulate`` and ``gather_for_metrics`` read these two.
     end_of_dataloader = False
     remainder = -1
+
+    @property
+    def dataset(self) -> Any:
+        """``skip_first_batches`` would build a plain loader around it, which knows nothing of ranks or states."""
+        if sys._getframe(1).f_code.co_name == "skip_first_batches":
+            raise TypeError(
+                "skip_first_batches cannot wrap a StatefulDataLoader. After load_state it needs no skipping; "
+                "otherwise call loader.skip(steps)."
+            )
+        return vars(self)["dataset"]
+
+    @dataset.setter
+    def dataset(self, value: Any) -> None:
+        vars(self)["dataset"] = value
 
     @property
     def _is_accelerate_prepared(self) -> bool:

@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
@@ -62,7 +62,7 @@ class ForeignReader:
         while True:
             # All copies begin under one seed, so that one that shuffles and then splits itself covers the data.
             with seeded(derive_seed(self.collator.seed, epoch, self.salt, lane if count else 0, count)):
-                taken = list(islice(samples, run))
+                taken = _take(samples, run)
             first, count = count, count + len(taken)
             is_full = len(taken) == run
             if first < start and not is_full:
@@ -98,6 +98,15 @@ class ForeignReader:
                 Notice(f"The iterable's state holds a {error}, which is not plain data, so a resume replays it.")
             )
             return None
+
+
+def _take(samples: Iterator[Any], count: int) -> list[Any]:
+    """Without calling ``__iter__`` again, as ``islice`` would: many iterables start over and return themselves."""
+    taken: list[Any] = []
+    with suppress(StopIteration):
+        while len(taken) < count:
+            taken.append(next(samples))
+    return taken
 
 
 def _load(owner: Any, own_state: Any) -> None:

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Iterator, Mapping
+from types import GenericAlias
 from typing import Any
 
 import datasets
@@ -41,7 +42,10 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
     ``seed`` seeds ``shuffle=True``, samplers, your functions and the collator. The data rank comes from ``rank``
     and ``world_size``, from ``group`` (a process group or ``DeviceMesh``), or from torch.distributed.
     ``sharded`` says whether a foreign iterable splits itself by rank; by default we find out.
+    torchdata's ``snapshot_every_n_steps`` is accepted and has no effect, since every step can be saved.
     """
+
+    _marks_last = False  # whether a framework needs ``end_of_dataloader`` although it has not prepared the loader
 
     def __init__(
         self,
@@ -54,6 +58,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         world_size: int | None = None,
         group: Any = None,
         sharded: bool | None = None,
+        snapshot_every_n_steps: int | None = 1,
         **kwargs: Any,
     ) -> None:
         if isinstance(dataset, datasets.IterableDatasetDict | datasets.DatasetDict):
@@ -157,6 +162,16 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             "wait_seconds": reports.wait_seconds,
         }
 
+    def __class_getitem__(cls, sample_type: Any) -> GenericAlias:
+        return GenericAlias(cls, sample_type)
+
+    def __bool__(self) -> bool:
+        """As for any ``DataLoader``, and true for one that has no length."""
+        try:
+            return len(self) > 0
+        except TypeError:
+            return True
+
     def __len__(self) -> int:
         return self._adapter().length()
 
@@ -170,7 +185,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             self._adapter,
             overtaken="The loader was closed, or a newer loop over it has taken over. To look at a batch, use peek().",
             finish_batch=self._finish_batch,
-            looks_ahead=self._accelerator is not None,
+            looks_ahead=self._marks_last or self._accelerator is not None,
             prepare_steps=pinned if self.pin_memory else iter,
         )
         with self._as_active_loader():

@@ -103,12 +103,18 @@ class Layout:
         units = int(self._units[file])
         return Span(file, Fraction(int(first), units), Fraction(int(stop), units))
 
+    def _in_step(self, place: Place) -> Place:
+        """A shared place is open as long as others are, and at the same time in all the lanes that share it."""
+        length = min(1.0, self._spread.open * (len(self._edges) - 1) / len(self._files))
+        opens = (1 - length) * derive_seed(self._seed, "shared", place.number) / 2.0**64
+        return place._replace(opens=opens, closes=opens + length)
+
     def _in_time(self, places: list[Place], seed: int) -> list[Place]:
         """Neighbours in the data follow each other in a random order, so those open at once lie all over it."""
         whole = [place for place in places if place.share == EVERY_ROW]
+        timed = [self._in_step(place) for place in places if place.share != EVERY_ROW]
         if len(whole) <= self._spread.open:
-            return places
-        timed = [place for place in places if place.share != EVERY_ROW]  # open throughout, in step with their sharers
+            return sorted(whole + timed, key=lambda place: (place.opens, place.number))
         weights = self._weights[[place.number for place in whole]]
         middles = np.cumsum(weights) - weights / 2
         rows = (middles * self._spread.open / weights.sum()).astype(int)

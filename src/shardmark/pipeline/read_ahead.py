@@ -23,8 +23,9 @@ class Cost(NamedTuple):
 class _Task:
     """Its bytes count from when a thread starts on it, until its item is taken or dropped."""
 
-    def __init__(self, items: Iterator[Any], nbytes: int) -> None:
+    def __init__(self, items: Iterator[Any], nbytes: int, is_urgent: bool) -> None:
         self.items = items
+        self.is_urgent = is_urgent
         self.nbytes = nbytes
         self.future: Future[Any] = Future()
 
@@ -38,6 +39,8 @@ class _Task:
 class ReadAheadPool:
     """Tasks start in the order of their coming. One that is larger than the budget runs alone.
 
+    An urgent task goes first and has as much again, since the budget may be full of what other lanes need later.
+
     A thread lasts only while there is work for it, since allocators keep memory for each thread that lives.
     """
 
@@ -49,11 +52,11 @@ class ReadAheadPool:
         self._most_threads = 0
         self._lock = threading.Lock()
 
-    def submit(self, items: Iterator[Any], cost: Cost) -> _Task:
-        task = _Task(items, cost.nbytes)
+    def submit(self, items: Iterator[Any], cost: Cost, is_urgent: bool) -> _Task:
+        task = _Task(items, cost.nbytes, is_urgent)
         with self._lock:
             self._most_threads = max(self._most_threads, cost.threads)
-            self._waiting.append(ref(task))
+            self._waiting.insert(0 if is_urgent else len(self._waiting), ref(task))
             self._start_threads()
         return task
 
@@ -96,7 +99,7 @@ class ReadAheadPool:
             task = self._waiting[0]()
             if task and not task.future.cancelled():
                 used = sum(each.nbytes for each in self._started)
-                if used and used + task.nbytes > self._budget:
+                if used and used + task.nbytes > self._budget * (1 + task.is_urgent):
                     return None
             self._waiting.popleft()
             if task and task.future.set_running_or_notify_cancel():
@@ -115,9 +118,9 @@ class ReadAhead(Generic[T]):
         self._next: _Task | None = None
         self.prefetch()
 
-    def prefetch(self) -> None:
+    def prefetch(self, is_urgent: bool = False) -> None:
         if self._next is None:
-            self._next = self._pool.submit(self._items, self._cost)
+            self._next = self._pool.submit(self._items, self._cost, is_urgent)
 
     def __iter__(self) -> "ReadAhead[T]":
         return self

@@ -21,7 +21,7 @@ class GlobalGenerators:
 def reseed(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
+    torch.default_generator.manual_seed(seed % 2**63)  # so that it fits an int64; only its low 32 bits are used
 
 
 @contextmanager

@@ -62,15 +62,16 @@ class ByProgress(PlaceReader[TimeCursor]):
     def _blocks(self, merge: "_Merge", gauge: Gauge) -> Blocks[TimeCursor]:
         while turn := merge.next_turn(self._turn_rows, may_be_short=self._sorts):
             block, times = turn.rows()
-            if self._sorts and block.tags:
-                order = np.argsort(times, kind="stable")
-                block, times = block.pick(order), times[order]
+            order, nbytes = None, 0
+            if self._sorts and block.tags:  # a part at a time, so that the turn is never held twice
+                order, nbytes = np.argsort(times, kind="stable"), 0 if block.table is None else block.nbytes
+                times = times[order]
             start, after = 0, turn.start
             while after < turn.stop:
                 before, stop = after, start + self._block_rows
                 after = int(times[stop - 1]) + 1 if self._sorts and stop < len(times) else turn.stop
                 stop = int(np.searchsorted(times, after)) if after < turn.stop else len(times)
-                part = block.cut(start, stop)
+                part = block.cut(start, stop) if order is None else block.pick(order[start:stop], nbytes)
                 part = Block(part.data, part.tags, turn.skips(before, after), part.features)
                 gauge.before, gauge.after = (merge.share_of_data * min(1, time / _PASS) for time in (before, after))
                 yield part, TimeCursor(after, turn.overdue(after), merge.offsets(after))
@@ -192,7 +193,7 @@ class _Merge:
             if may_be_short and max(self._time, place.opens) < horizon < place.closes:
                 stop = min(horizon, self._time_after(rows) or horizon)
                 break
-            self._load_earliest()
+            self._load_earliest(rows)
             if not self._unread or self._unread[0][0] > horizon:  # places that are due together are loaded together
                 stop = self._time_after(rows)
         if stop is None:
@@ -224,12 +225,15 @@ class _Merge:
         times = np.concatenate([times[:rows] for place in self._active for _, times in place.loaded])
         return int(np.partition(times, rows - 1)[rows - 1]) + 1
 
-    def _load_earliest(self) -> None:
+    def _load_earliest(self, rows_wanted: int) -> None:
         _, index, place = heapq.heappop(self._unread)
         self._start_up_to(place.opens)
         if place.prefetch_at is None and place not in self._active:
             self._active.append(place)
-        self._rows += place.load(self._time)
+        added = place.load(self._time)
+        self._rows += added
+        if place.pieces and not place.is_read and added * self._node.spread.open < rows_wanted - self._rows:
+            place.pieces.prefetch(is_urgent=True)  # this turn will need its next piece too
         if place.offsets:
             self._with_offsets[index] = place
         if not place.is_read:

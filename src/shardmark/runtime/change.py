@@ -84,7 +84,7 @@ class Change:
 
     def _check(self) -> None:
         old, fresh = self._old, self._fresh
-        if old.known != old.position:
+        if old.known != old.position or (old.position and not self._chains):
             raise StateMismatchError(
                 "The state was saved right after a seek. Take a step before you change the recipe."
             )

@@ -1,5 +1,6 @@
 """The rules of epochs, seeks and loaded states, for a dataset and a loader alike."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ class Progress:
         self.finished: State | None = None  # the last whole epoch, until the next begins
         self.moves = 0  # tells a running loop that the state is no longer its own
         self._first_epoch = 0
+        self._has_warned = False
         self._has_begun = False
         self._as_loaded: dict[str, Any] | None = None  # until something moves
         self._resumed: State | None = None  # the state that this epoch was resumed from
@@ -71,6 +73,7 @@ class Progress:
     def begin(self, uses_up_epoch: bool = False) -> None:
         """A loop starts. Unless it does so at once, it uses up its epoch when it first delivers something."""
         if self._is_used_up:
+            self._warn_after_interrupt()
             self._start_epoch(self.epoch + 1, "A new loop")
         self._has_begun = uses_up_epoch
         self.finished = None
@@ -107,6 +110,16 @@ class Progress:
     def _is_used_up(self) -> bool:
         """Whether the next loop starts the next epoch."""
         return self._has_begun and not self.endless
+
+    def _warn_after_interrupt(self) -> None:
+        """Ctrl-C in a loop's body looks to us like a ``break``. But an interactive Python remembers it."""
+        is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+        if is_interrupted and self.state and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"The last loop was interrupted at step {self.state.step} of epoch {self.epoch}, and this one starts "
+                "the next epoch. To go on instead, call load_state_dict(state_dict()) before the loop."
+            )
 
     def _position_of(self, step: int, step_size: int) -> int:
         """Steps count on from the loaded state, since those before it may have had another size."""
