@@ -26,7 +26,7 @@ def run_forked(loaded_gpt2, capfd, monkeypatch):
     def start(script, *args):
         monkeypatch.setattr(sys, "argv", [script, *map(str, args)])
         process = multiprocessing.get_context("fork").Process(
-            target=runpy.run_path, args=(ROOT / script, {}, "__main__")
+            target=runpy.run_path, args=(str(ROOT / script), {}, "__main__")
         )
         process.start()
         process.join()

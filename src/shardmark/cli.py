@@ -52,7 +52,10 @@ def check(
     with _one_line_errors():
         if not Path(dataset).is_dir() and (Path(dataset).exists() or dataset.startswith((".", "/"))):
             raise ValueError(f"{dataset} is no folder.")
-        stream = load_dataset(dataset, name, split=split, streaming=True)
+        try:
+            stream = load_dataset(dataset, name, split=split, streaming=True)
+        except StopIteration:
+            raise ValueError(f"{dataset} has only empty files.") from None
         stream = stream.decode(False) if stream.features else stream  # stored bytes compare exactly
 
         def make_loader() -> StatefulDataLoader:

@@ -135,7 +135,7 @@ def test_a_recipe_sent_to_the_other_ranks_spares_them_the_api(hub, repo, kind):
         return train(StatefulDataLoader(shared[0].shuffle(), 4))
 
     assert sorted(i for step in steps_of(on_ranks(2, run)) for i in step) == list(range(120))
-    assert set(hub.requests) == {"file"}
+    assert set(hub.requests) == {"file", "head"}  # the resolver is asked by HEAD
 
 
 def test_state_dict_on_one_rank_needs_no_other(tmp_path):

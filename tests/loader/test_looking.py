@@ -105,7 +105,8 @@ def test_steps_count_on_after_a_change_of_batch_size(tmp_path):
 
 def test_explain_gives_the_plan(tmp_path):
     parts = {
-        kind: recipe(write(tmp_path / kind, [99], kind), lanes=8).shuffle() for kind in ("parquet", "jsonl.gz", "csv")
+        kind: recipe(write(tmp_path / kind, [99], kind), lanes=8).shuffle()
+        for kind in ("parquet", "jsonl.gz", "csv.gz")
     }
     text = StatefulDataLoader(mix(parts, dict.fromkeys(parts, 1)), 4, num_workers=2, rank=0, world_size=6).explain()
     reading = [line.split(": ")[1] for line in text.splitlines() if "read by" in line]

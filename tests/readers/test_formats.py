@@ -218,6 +218,13 @@ def test_a_truncated_file_is_named_or_skipped(tmp_path, name):
     assert loader.stats()["skipped_files"] == 1
 
 
+def test_a_damaged_tar_header_is_not_taken_for_the_end(tmp_path):
+    theirs, path = source(tmp_path, "tar", [50]), tmp_path / "00.tar"
+    path.write_bytes(path.read_bytes().replace(b"000031.txt", b"0000##.txt"))
+    with pytest.raises(DataError, match=r"00\.tar, row 30.*header"):
+        rows_of(theirs)
+
+
 def test_a_dataset_in_memory_seeks_and_is_told_from_another():
     def loader(first=0, shards=3):
         data = Dataset.from_list([prose(number, 3000) for number in range(first, first + 5000)]).shuffle(seed=1)

@@ -143,3 +143,9 @@ def test_a_failure_to_list_reaches_every_rank(hub):
             load_once(lambda: remote("org/missing"))
 
     on_ranks(2, run, seconds=30)
+
+
+@pytest.mark.newest
+def test_only_empty_files_are_named_as_the_cause(tmp_path):
+    with pytest.raises(DataError, match="all the files are empty"):
+        load_once(lambda: stream(write(tmp_path, [0, 0], "jsonl")))

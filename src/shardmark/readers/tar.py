@@ -85,6 +85,10 @@ def _members(raw: BinaryIO, is_plain: bool) -> Iterator[_Member]:
             if key and member.isreg() and not is_hidden and (content := archive.extractfile(member)):
                 data = content.read()
                 yield _Member(key[1], member.name, data, archive.offset if is_plain else raw.tell())
+        if is_plain:  # tarfile takes a damaged or cut header for the end
+            raw.seek(archive.offset)
+            if any(raw.read(tarfile.BLOCKSIZE)):
+                raise tarfile.ReadError(f"the header at byte {archive.offset} is damaged")
 
 
 def _in_stretches(members: Iterator[_Member], stretch_bytes: int) -> Iterator[list[list[_Member]]]:
