@@ -140,7 +140,7 @@ class GroupDecoder:
                 try:
                     yield local
                 finally:
-                    store.check(self._file, local.fileno())
+                    retrier.call(self._file.name, lambda: store.check(self._file))
         else:
             remote = RangedFile(self._file, retrier)
             remote.hold(self._byte_ranges(groups))

@@ -28,11 +28,11 @@ class LocalStore(Store):
         with open(file.url, "rb", buffering=0) as local:
             local.seek(start)
             data = local.read(stop - start)
-            self.check(file, local.fileno())
+        self.check(file)
         yield data
 
-    def check(self, file: File, descriptor: int) -> None:
+    def check(self, file: File) -> None:
         """Call it after reading."""
-        status = os.fstat(descriptor)
+        status = os.stat(file.url)
         if (status.st_size, status.st_mtime_ns) != (file.size, self._modified.setdefault(file.url, status.st_mtime_ns)):
             raise changed(file)
