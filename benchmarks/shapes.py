@@ -41,6 +41,14 @@ def _zstd(path, nbytes):
     path.write_bytes(zstandard.compress(_json_lines(int(nbytes / 1200), 4000, random.randrange(10**6))))
 
 
+def _large_zstd(path, nbytes):
+    """As DCLM. The text comes again after 130 MB, far beyond the compressor's window."""
+    text = _json_lines(40_000, 3400)
+    with path.open("wb") as file, zstandard.ZstdCompressor().stream_writer(file, closefd=False) as compressed:
+        while file.tell() < nbytes:
+            compressed.write(text)
+
+
 def _images(path, nbytes):
     """A WebDataset shard of JPEG files of about 100 KB, each with a caption."""
     pixels = np.random.default_rng(0).integers(0, 255, (400, 400, 3), np.uint8)
@@ -61,10 +69,16 @@ SHAPES = {  # the suffix, how a file is written, its bytes, distinct files, and 
     "small-zstd": ("jsonl.zst", _zstd, 1.5e6, 8, 60_000),
     "image-shards": ("tar", _images, 200e6, 1, 128),
 }
+SPEED_SHAPES = {  # over 4 GB each, and small enough for the peers that index or decompress all files first
+    "speed-parquet": ("parquet", _parquet, 2e9, 1, 4),
+    "speed-zstd": ("jsonl.zst", _large_zstd, 200e6, 1, 21),
+    "speed-gzip": ("jsonl.gz", _gzip, 300e6, 1, 14),
+    "speed-images": ("tar", _images, 200e6, 1, 24),
+}
 
 
 def build(root, name):
-    suffix, write, nbytes, distinct, files = SHAPES[name]
+    suffix, write, nbytes, distinct, files = (SHAPES | SPEED_SHAPES)[name]
     paths = [root / name / f"chunk{number // 6000}" / f"part-{number:05d}.{suffix}" for number in range(files)]
     if paths[-1].exists():
         return
