@@ -2,9 +2,18 @@ PYTHON ?= python3
 # The release of torch that the tests and figures are for. It is installed first, so that nothing else picks one.
 # uv installs the rest: pip takes minutes to find releases that go together.
 TORCH ?= torch==2.13.0
-OLDEST = datasets==4.0.0 huggingface_hub==1.1.0 pyarrow==21.0.0 numpy==1.26.4 pandas==2.2.3 msgspec==0.19.0 \
-	tenacity==9.0.0 cloudpickle==3.0.0 isal==1.7.0 zstandard==0.22.0 backports.zstd==1.0.0
-CORE = tests/compatibility tests/runtime/test_epochs.py \
+# The oldest releases that we support. They run on Python 3.10 and torch 2.5, whose CPU builds conda-forge has.
+OLDEST = datasets==4.0.0 huggingface_hub==0.34.0 pyarrow==21.0.0 numpy==1.26.4 pandas==2.2.3 msgspec==0.19.0 \
+	tenacity==9.0.0 cloudpickle==3.0.0 isal==1.7.0 zstandard==0.22.0 backports.zstd==1.0.0 fsspec==2025.3.0 \
+	transformers==4.57.1 accelerate==1.4.0 trl==0.24.0 lightning==2.5.0.post0
+# Pairs of Python and torch between those and the newest, each with the newest releases of all else.
+MATRIX ?= 3.12-2.7.1 3.13-2.9.1
+TEST_TOOLS = hypothesis pillow psutil pytest pytest-timeout pytest-xdist torchdata
+# Without its dependencies, which would hold datasets back and bring CUDA. These are what its data code imports.
+TORCHTITAN = torchtitan==0.4.0 grain==0.2.18 spmd_types==0.3.1 attn-gym==0.0.17 torch_remat==0.2.2 \
+	torch_checkpointing==0.1.1 renderers==0.1.12 einops absl-py etils portpicker array_record protobuf \
+	importlib_resources zipp
+CORE = tests/compatibility tests/runtime/test_epochs.py tests/integrations tests/loader tests/distributed/test_ranks.py \
 	tests/hf/test_translation.py::test_each_method_gives_the_same_rows tests/hf/test_translation.py::test_parquet_options \
 	tests/hf/test_translation.py::test_images_are_decoded_as_datasets_decodes_them \
 	tests/runtime/test_resume.py::test_each_format_gives_the_files_rows_and_resumes \
@@ -18,7 +27,7 @@ QUICK = tests/order tests/checkpoint tests/pipeline tests/stages/test_mixing.py 
 INSTALL = install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint test-newest test-oldest notebooks bench
+.PHONY: demo check test lint test-newest test-oldest test-matrix notebooks bench
 
 demo: .venv/ready
 	.venv/bin/python examples/pretrain.py $(ARGS)
@@ -27,7 +36,7 @@ check: lint
 	.venv/bin/pytest -q -n 2 --dist worksteal $(QUICK)
 
 test: .venv/ready
-	$(MAKE) -j3 lint test-newest .venv/oldest/ready
+	$(MAKE) -j3 lint test-newest .venv-oldest/ready
 	$(MAKE) test-oldest
 
 test-newest: .venv/ready
@@ -38,10 +47,11 @@ lint: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-# The oldest releases go in front of the others on the path, which saves a second copy of torch.
-test-oldest: .venv/ready .venv/oldest/ready
-	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/bin/pytest -q -p xdist -p pytest_timeout \
-		-n 2 --dist worksteal -m "not newest" $(CORE)
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/pytest -q -n 2 --dist worksteal -m "not newest" $(CORE)
+
+test-matrix: $(MATRIX:%=.venv-%/ready)
+	for pair in $(MATRIX); do .venv-$$pair/bin/pytest -q -n 2 --dist worksteal -m "not newest" $(CORE) || exit; done
 
 notebooks: .venv/ready
 	.venv/bin/jupyter execute --inplace notebooks/*.ipynb
@@ -53,13 +63,22 @@ bench: .venv-bench/ready
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip $(INSTALL) $(TORCH) uv
 	.venv/bin/uv pip install -q --system-certs --python .venv -e '.[dev]'
+	.venv/bin/uv pip install -q --system-certs --python .venv --no-deps $(TORCHTITAN)
 	touch $@
 
-.venv/oldest/ready: .venv/ready Makefile
-	rm -rf .venv/oldest
-	.venv/bin/pip $(INSTALL) --no-deps --target .venv/oldest $(OLDEST) fsspec==2025.3.0 dill==0.3.8 \
-		multiprocess==0.70.16 httpx httpcore pytz
-	touch $@
+# The environment $(1), with Python $(2), torch $(3), and the packages $(4).
+define from_conda_forge
+	rm -rf $(1)
+	micromamba create -q -y -p $(CURDIR)/$(1) -c conda-forge python=$(2) 'pytorch=$(3)=cpu_generic*' uv
+	$(1)/bin/uv pip install -q --system-certs --python $(1)/bin/python -e . $(TEST_TOOLS) $(4)
+	touch $(1)/ready
+endef
+
+.venv-oldest/ready: pyproject.toml
+	$(call from_conda_forge,.venv-oldest,3.10,2.5.1,$(OLDEST))
+
+.venv-3.%/ready: pyproject.toml
+	$(call from_conda_forge,$(@D),3.$(word 1,$(subst -, ,$*)),$(word 2,$(subst -, ,$*)),transformers trl lightning)
 
 # LitData comes without its dependencies, since its torchvision would replace torch.
 .venv-bench/ready: pyproject.toml

@@ -109,6 +109,10 @@ def noise(_):
     return {"noise": random.random() + np.random.rand() + torch.rand(()).item()}
 
 
+def weights(module):
+    return torch.cat([parameter.detach().flatten() for parameter in module.parameters()]).tolist()
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

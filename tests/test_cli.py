@@ -1,11 +1,14 @@
 """The command."""
 
 import json
+import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
 from support import recipe, take, write
 from typer.testing import CliRunner
 
@@ -52,3 +55,19 @@ def test_mistakes_get_one_line(tmp_path, hub):
         assert (result.exit_code, result.stdout, len(result.stderr.strip().splitlines())) == (1, "", 1), mistake
     installed = subprocess.run([Path(sys.executable).with_name("shardmark"), "inspect", tmp_path], capture_output=True)
     assert (installed.returncode, installed.stderr.count(b"\n")) == (1, 1)
+
+
+def test_inspect_reads_a_distributed_checkpoint_and_runs_nothing_in_it(tmp_path):
+    loader = StatefulDataLoader(recipe(write(tmp_path / "data", [40, 3])), 4)
+    take(loader, 3)
+    dcp.save({"model": torch.nn.Linear(9, 9), "run": {"loader": loader.state_dict()}}, checkpoint_id=tmp_path / "dcp")
+
+    class Runs:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    index = pickle.loads((tmp_path / "dcp/.metadata").read_bytes())
+    index.planner_data = Runs()
+    (tmp_path / "dcp/.metadata").write_bytes(pickle.dumps(index))
+    assert json.loads(CliRunner().invoke(app, ["inspect", str(tmp_path / "dcp"), "--json"]).stdout)["samples"] == 12
+    assert not (tmp_path / "ran").exists()

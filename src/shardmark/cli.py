@@ -8,13 +8,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 from datasets import load_dataset
 from rich.console import Console
 from rich.progress import track
 
-from shardmark.checkpoint.encoding import MAX_STATE_BYTES, parse_state
+from shardmark.checkpoint.encoding import parse_state
+from shardmark.checkpoint.finding import find_state
 from shardmark.checkpoint.state import State
 from shardmark.dataset import StatefulIterableDataset
 from shardmark.errors import printable
@@ -29,12 +29,12 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 @app.command()
 def inspect(
-    path: Annotated[Path, typer.Argument(help="A state as JSON, or a Trainer or accelerate checkpoint folder.")],
+    path: Annotated[Path, typer.Argument(help="A state as JSON, or the folder of a checkpoint.")],
     as_json: AsJson = False,
 ) -> None:
     """Show where a run stands."""
     with _one_line_errors():
-        _show(_describe(parse_state(_read_state(path))), as_json)
+        _show(_describe(parse_state(find_state(path))), as_json)
 
 
 @app.command()
@@ -95,28 +95,6 @@ def _describe(state: State) -> dict[str, Any]:
     if commits := {content.commit for content in state.contents.values()} - {""}:
         report["commits"] = sorted(commits)
     return report | {"totals": counts}
-
-
-def _read_state(path: Path) -> Any:
-    if path.is_dir():
-        files = [path / name for name in ("trainer_state.json", "dl_state_dict.bin") if (path / name).exists()]
-        if not files:
-            raise ValueError(f"{path} has no trainer_state.json or dl_state_dict.bin: name one checkpoint's folder.")
-        path = files[0]
-    if path.stat().st_size > 2 * MAX_STATE_BYTES:
-        raise ValueError(f"{path} is too large to be a state.")
-    try:
-        binary = path.suffix in (".bin", ".pt", ".pth")
-        found = torch.load(path, weights_only=True, map_location="cpu") if binary else json.loads(path.read_bytes())
-    except Exception:
-        raise ValueError(f"{path} is neither JSON nor a torch file of plain data.") from None
-    pending = [found]  # the state may be one entry of a checkpoint
-    while pending:
-        if isinstance(item := pending.pop(0), dict):
-            if {"format", "detail"} <= item.keys():
-                return item
-            pending += item.values()
-    raise ValueError(f"{path} holds no shardmark state.")
 
 
 def _show(report: dict[str, Any], as_json: bool) -> None:

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, Literal
 
 import datasets
@@ -20,6 +21,7 @@ from shardmark.hf.tree import node_split
 from shardmark.pipeline.lane import FaultPolicy
 from shardmark.pipeline.node import AnyNode, Node
 from shardmark.runtime.adapter import Settings
+from shardmark.runtime.length import Length
 from shardmark.runtime.loop import Hooks, Loop
 from shardmark.runtime.recipe_adapter import Definition, SampleAdapter
 from shardmark.stages import columns
@@ -78,6 +80,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
         self._lanes = None if lanes is None else int(lanes)
         self._order = order
         self._format: str | None = None  # of with_format
+        self._length: Length | None = None  # of with_length
         self._rank = given_rank(rank, world_size)
         if isinstance(source, datasets.IterableDataset):
             self._rank = agreed("rank and world size", self._rank, node_split(source))
@@ -276,6 +279,19 @@ class StatefulIterableDataset(IterableDataset[Any]):
         max_tokens, window = whole_number("max_tokens", max_tokens), whole_number("window", window)
         return self._then(BatchByLength(self._node, max_tokens, column, window, pad))
 
+    def with_length(self, n: int | None = None) -> "StatefulIterableDataset":
+        """Give the recipe a ``len``, and its loader too.
+
+        Without ``n``, it comes from parquet footers or the dataset card if each row is one sample, and otherwise from
+        one pass over the data. A wrong ``n`` raises ``DataError`` at the end of the epoch.
+        """
+        if self._node.endless:
+            raise ValueError("An endless stream has no length. Leave repeat(None) out, and train for some epochs.")
+        recipe = self._then(self._node)
+        recipe.__class__ = _SizedDataset
+        recipe._length = Length(None if n is None else whole_number("n", n, 0))
+        return recipe
+
     def set_epoch(self, epoch: int) -> None:
         """Pick the next pass. Another loader's workers iterate copies, so there it is needed for a reshuffle."""
         self._loop.progress.set_epoch(epoch)
@@ -312,7 +328,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
         return SampleAdapter(self._definition(), settings, worker)
 
     def _definition(self) -> Definition:
-        return Definition(self._node, self._lanes, self._order)
+        return Definition(self._node, self._lanes, self._order, self._length)
 
     def _formatted(self, node: AnyNode) -> AnyNode:
         """What a function returns is formatted too."""
@@ -321,12 +337,23 @@ class StatefulIterableDataset(IterableDataset[Any]):
     def _then(self, node: AnyNode) -> "StatefulIterableDataset":
         recipe = copy.copy(self)
         recipe._start_with(node)
+        added = takewhile(lambda each: each is not self._node, node.main_line())
+        if self._length and not all(each.keeps_count for each in added):
+            recipe.__class__, recipe._length = StatefulIterableDataset, None
         return recipe
 
     def _start_with(self, node: AnyNode) -> None:
         self._node = node
         self._loop = Loop(node.endless)
         self._shared_epoch = None
+
+
+class _SizedDataset(StatefulIterableDataset):
+    """A class of its own, since frameworks take the mere presence of ``__len__`` for a length."""
+
+    def __len__(self) -> int:
+        adapter = self._adapter()
+        return adapter.count_samples(lambda: self._loop.progress.current(adapter.fresh))
 
 
 class _SharedEpoch:

@@ -15,6 +15,7 @@ from support import Tally, ids, on_ranks, prose, recipe, resumed, saved, stream,
 from torch.distributed.device_mesh import init_device_mesh
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset, StateMismatchError, merge_states
+from shardmark.compat import store_of
 
 
 def train(loader, steps=None, key="id"):
@@ -142,7 +143,7 @@ def test_state_dict_on_one_rank_needs_no_other(tmp_path):
     data = recipe(write(tmp_path, [500])).shuffle().repeat(None)
 
     def run(rank):
-        loader, store = StatefulDataLoader(data, 4), dist.group.WORLD.get_group_store()
+        loader, store = StatefulDataLoader(data, 4), store_of(dist.group.WORLD)
         batches = iter(loader)
         take(batches, 300 if rank else 30)  # rank 1 runs far ahead, and then is stuck until rank 0 has its state
         store.set(f"at{rank}", "")
@@ -232,7 +233,7 @@ def test_two_loaders_share_the_store_and_its_use_is_bounded(tmp_path):
 
     def run(rank):
         training = StatefulDataLoader(source.filter(lambda row: row["id"] % 10).repeat(None), 2)
-        batches, store, keys, trained = iter(training), dist.group.WORLD.get_group_store(), [], []
+        batches, store, keys, trained = iter(training), store_of(dist.group.WORLD), [], []
         for _ in range(12):
             trained += ids(batches, 40)
             evaluation = StatefulDataLoader(source.filter(lambda row: row["id"] % 10 == 0), 2)
@@ -256,7 +257,7 @@ def test_the_store_does_not_grow_within_an_epoch(tmp_path):
     source = stream(write(tmp_path, [6000])).filter(lambda row: row["id"] // 375 % 2 == 0)  # rank 1 has nothing
 
     def run(rank):
-        return [dist.group.WORLD.get_group_store().num_keys() for _ in StatefulDataLoader(source, 1)]
+        return [store_of(dist.group.WORLD).num_keys() for _ in StatefulDataLoader(source, 1)]
 
     keys = on_ranks(2, run)[0]
     assert len(keys) == 1500

@@ -15,6 +15,7 @@ from support import Tally, ids, on_ranks, plain, prose, recipe, resumed, saved, 
 from torch_datasets import Augmented, Counting
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, merge_states
+from shardmark.compat import store_of
 from shardmark.distributed.courier import Courier
 from shardmark.distributed.keys import KeySpace
 from shardmark.distributed.ranks import DataRank
@@ -111,7 +112,7 @@ def test_each_byte_is_fetched_once_and_no_sample_passes_the_store(hub, repo, new
     hub.forget()
 
     def run(rank):
-        store, most = dist.group.WORLD.get_group_store(), 0
+        store, most = store_of(dist.group.WORLD), 0
         loader = resumed(StatefulDataLoader(data, batch_size), state)
         for step, _ in enumerate(loader):
             if step % 100 == 50:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -171,3 +172,52 @@ def test_a_batch_that_fails_to_move_to_the_device_comes_again():
         return len(got), loader.state_dict()["position"], got + [number for batch in loader for number in batch]
 
     assert on_ranks(1, run) == [(8, 8, list(range(19)))]
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("sizes", [{"dp_replicate_size": 2, "tp_size": 2}, {"dp_shard_size": 2, "cp_size": 2}])
+def test_replicas_on_accelerates_mesh_get_the_same_batches(tmp_path, sizes):
+    """accelerate refuses these layouts on CPUs, so the real configuration and its mesh are put in afterwards."""
+    from accelerate import ParallelismConfig
+
+    data = recipe(write(tmp_path, [50, 14])).shuffle()
+
+    def run(rank):
+        accelerator, config = Accelerator(), ParallelismConfig(**sizes)
+        mesh = config.build_device_mesh("cpu")
+        accelerator.state.parallelism_config, accelerator.state.device_mesh = config, mesh
+        return mesh["dp"].get_local_rank(), ids(accelerator.prepare(StatefulDataLoader(data, 4)))
+
+    found = on_ranks(4, run)
+    by_data_rank = dict(found)
+    assert all(rows == by_data_rank[data_rank] for data_rank, rows in found)
+    assert sorted(by_data_rank[0] + by_data_rank[1]) == list(range(64))
+
+
+@pytest.mark.parametrize(
+    ("config", "ulysses", "ranks"),
+    [
+        ({}, 1, [0, 1, 2, 3]),
+        ({"tensor_parallel": {"autotp_size": 2}}, 1, [0, 0, 1, 1]),
+        ({"sequence_parallel_size": 2, "data_parallel_size": 2}, 1, [0, 0, 1, 1]),
+        pytest.param({}, 2, [0, 1, 2, 3], marks=pytest.mark.newest),  # its adapter gathers a batch from each process
+        ({"pipeline": {"stages": 2}}, 1, None),
+    ],
+)
+def test_the_data_rank_under_deepspeed(config, ulysses, ranks):
+    """From accelerate's own objects. DeepSpeed itself is not run."""
+    import accelerate
+
+    plugin = accelerate.DeepSpeedPlugin(hf_ds_config=config | {"zero_optimization": {"stage": 1}})
+    layout = accelerate.ParallelismConfig(sp_backend="deepspeed", sp_size=ulysses) if ulysses > 1 else None
+
+    def rank_of_process(index):
+        state = SimpleNamespace(deepspeed_plugin=plugin)
+        options = {"distributed_type": accelerate.DistributedType.DEEPSPEED, "parallelism_config": layout}
+        return data_rank(SimpleNamespace(state=state, process_index=index, num_processes=4, **options))
+
+    if ranks is None:
+        with pytest.raises(ValueError, match="Pass rank="):
+            rank_of_process(0)
+    else:
+        assert list(map(rank_of_process, range(4))) == [{"rank": rank, "world_size": max(ranks) + 1} for rank in ranks]

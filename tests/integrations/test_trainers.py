@@ -1,21 +1,27 @@
-"""transformers, trl and Lightning, on one process and on two."""
+"""transformers and trl, on one process and on two."""
 
+import copy
 import json
 
-import lightning
 import pytest
 import torch
 import trl
-from lightning.pytorch.callbacks import ModelCheckpoint
-from support import Tally, ids, on_ranks, prose, recipe, stream, write
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, default_data_collator
+from support import Tally, ids, on_ranks, plain, prose, recipe, stream, weights, write
+from transformers import (
+    GPT2Config,
+    GPT2ForSequenceClassification,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+)
 from trl import SFTConfig, SFTTrainer
 from typer.testing import CliRunner
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, StateMismatchError
 from shardmark.cli import app
-from shardmark.integrations.lightning import ResumableDataModule
 from shardmark.integrations.transformers import ResumableTrainer, ResumableTrainerMixin
+from shardmark.integrations.trl_recipes import refuse_own_layout
 
 QUIET = {
     "use_cpu": True,
@@ -36,10 +42,6 @@ def warm(tmp_path_factory):
     """What the frameworks set up on first use, so that not every forked rank does it again."""
     model().save_pretrained(tmp_path_factory.mktemp("model"))
     __import__("s3fs")
-
-
-def weights(module):
-    return torch.cat([parameter.detach().flatten() for parameter in module.parameters()]).tolist()
 
 
 def example(row):
@@ -170,7 +172,9 @@ def test_sft_trainer_resumes_bit_identically(tmp_path, gpt2, world_size, how):
     assert on_ranks(world_size, lambda _: run("b", str(tmp_path / "a" / "checkpoint-3"))) == whole
 
 
-@pytest.mark.parametrize("name", ["GRPOTrainer", "RLOOTrainer", "DistillationTrainer"])
+@pytest.mark.parametrize(
+    "name", ["GRPOTrainer", "RLOOTrainer", pytest.param("DistillationTrainer", marks=pytest.mark.newest)]
+)
 @pytest.mark.parametrize("argument", ["train_dataset", "eval_dataset"])
 def test_trainers_with_their_own_batch_layout_are_refused(tmp_path, name, argument):
     resumable = type("Resumable", (ResumableTrainerMixin, getattr(trl, name)), {})
@@ -196,64 +200,97 @@ def test_saving_by_epoch_and_predicting_in_file_order(tmp_path, world_size):
     assert on_ranks(world_size, predict) == [list(range(64))] * world_size
 
 
-class Module(lightning.LightningModule):
-    def __init__(self, estimates):
-        super().__init__()
-        torch.manual_seed(0)
-        self.layer, self.estimates, self.seen, self.validated = torch.nn.Linear(1, 1), estimates, [], []
-
-    def training_step(self, batch):
-        self.seen.append(batch["id"].tolist())
-        return self.layer(batch["id"].float()[:, None] / 50).pow(2).mean()
-
-    def on_validation_start(self):
-        self.validated.append([])
-
-    def validation_step(self, batch):
-        self.validated[-1] += batch.tolist()
-
-    def configure_optimizers(self):
-        assert not self.estimates or self.trainer.estimated_stepping_batches
-        return torch.optim.SGD(self.parameters(), 0.1)
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_length_gives_epochs(tmp_path, world_size):
+    data = recipe(write(tmp_path / "data", [41, 11])).shuffle().map(example).with_length()
+    options = {"max_steps": -1, "num_train_epochs": 3, "save_steps": 2}
+    steps = {1: 7, 2: 4}[world_size]  # of 13 and 7 batches
+    whole = on_ranks(world_size, lambda _: fit(data, tmp_path / "a", **options))
+    assert len(whole[0][1]) == 3 * (2 * steps - 1)
+    assert {i for _, seen in whole for batch in seen[: 2 * steps - 1] for i in batch} == set(range(52))
+    last = json.loads((tmp_path / "a" / f"checkpoint-{3 * steps}" / "trainer_state.json").read_text())
+    assert last["epoch"] == 3
+    for step in (4, 10):
+        again = on_ranks(world_size, lambda _: fit(data, tmp_path / "b", tmp_path / f"a/checkpoint-{step}", **options))
+        assert again == [(final, seen[2 * step - step // steps :]) for final, seen in whole]
 
 
-CASES = {
-    "mid-epoch": ({"max_epochs": 3}, {"every_n_train_steps": 4}),
-    "last batch": ({"max_epochs": 3}, {"every_n_train_steps": 6}),
-    "epoch end": ({"max_epochs": 3}, {}),
-    "epoch end, max_steps": ({"max_steps": 16}, {}),
-    "estimates": ({"max_steps": 16}, {"every_n_train_steps": 4}),
-    "limited": ({"max_epochs": 3, "limit_train_batches": 4}, {}),
-    "endless": ({"max_steps": 16, "accumulate_grad_batches": 2}, {"every_n_train_steps": 5}),
-    "endless, limited": ({"max_epochs": 4, "limit_train_batches": 4}, {"every_n_train_steps": 3}),
+def chat(number):
+    text = prose(number, 200)["text"]
+    return {"prompt": text[:20], "chosen": text[20:60], "rejected": text[60:75]}
+
+
+def labelled(number):
+    return {"prompt": chat(number)["prompt"], "completion": chat(number)["chosen"], "label": number % 3 == 0}
+
+
+TRL_RUNS = {
+    "text": ("SFT", lambda i: prose(i, 200), {"max_length": 24}),
+    "packing": ("SFT", lambda i: prose(i, 200), {"max_length": 24, "packing": True, "packing_strategy": "wrapped"}),
+    "preferences": ("DPO", chat, {"max_length": 40}),
+    "rewards": ("Reward", chat, {"max_length": 60}),
+    "labels": ("KTO", labelled, {"max_length": 60}),
 }
 
 
 @pytest.mark.parametrize(
-    ("case", "world_size"), [*((case, 1) for case in CASES), ("mid-epoch", 2), ("epoch end", 2), ("endless", 2)]
+    "name", [pytest.param(name, marks=[pytest.mark.newest] * (name == "labels")) for name in TRL_RUNS]
 )
-@pytest.mark.filterwarnings("ignore")
-def test_lightning_resumes_exactly(tmp_path, case, world_size):
-    data = recipe(write(tmp_path / "data", [22 * world_size])).shuffle()
-    limits, saving = CASES[case]
+def test_trl_prepares_a_recipe_as_it_does_a_stream(tmp_path, gpt2, name):
+    kind, make, options = TRL_RUNS[name]
+    source = stream(write(tmp_path / "data", [50, 11], make=make))
 
-    def run(output, resume=None):
-        module = Module(case == "estimates")
-        trainer = lightning.Trainer(
-            accelerator="cpu",
-            devices=world_size,
-            strategy="ddp" if world_size > 1 else "auto",
-            logger=False,
-            enable_progress_bar=False,
-            callbacks=ModelCheckpoint(tmp_path / output, "{step:02d}", save_top_k=-1, **saving),
-            **limits,
+    def run(data, output, resume=None):
+        seen = []
+
+        class Resumable(ResumableTrainerMixin, getattr(trl, f"{kind}Trainer")):
+            def training_step(self, model, inputs, *args):
+                seen.append(plain(inputs))
+                return super().training_step(model, inputs, *args)
+
+        settings = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2, "bf16": False}
+        config = getattr(trl, f"{kind}Config")(tmp_path / output, **settings, **options, **QUIET)
+        tokenizer = copy.deepcopy(gpt2)
+        tokenizer.pad_token = tokenizer.eos_token
+        network = model(len(gpt2))
+        if kind == "Reward":
+            network = GPT2ForSequenceClassification(GPT2Config(**network.config.to_diff_dict() | {"num_labels": 1}))
+        reference = {"ref_model": model(len(gpt2))} if kind in ("DPO", "KTO") else {}
+        trainer = Resumable(network, **reference, args=config, train_dataset=data, processing_class=tokenizer)
+        trainer.train(resume)
+        return seen
+
+    def compare(rank):
+        ours = run(StatefulIterableDataset(source), "a")
+        assert ours == run(source, "b")
+        assert run(StatefulIterableDataset(source), "c", str(tmp_path / "a/checkpoint-2")) == ours[2:]
+        return ours
+
+    [batches] = on_ranks(1, compare)
+    assert kind != "SFT" or max(len(row) for batch in batches for row in batch["input_ids"]) == 24
+
+
+def test_trl_keeps_a_recipes_length_and_prepares_its_evaluation(tmp_path, gpt2):
+    class Resumable(ResumableTrainerMixin, SFTTrainer):
+        pass
+
+    data = recipe(write(tmp_path / "data", [9, 4], make=lambda i: prose(i, 200)))
+
+    def run(rank):
+        config = SFTConfig(
+            tmp_path, num_train_epochs=2, per_device_train_batch_size=4, max_length=24, bf16=False, **QUIET
         )
-        loader = StatefulDataLoader(data.repeat(None) if "endless" in case else data, 4)
-        trainer.fit(module, datamodule=ResumableDataModule(loader, StatefulDataLoader(range(12), 2)), ckpt_path=resume)
-        assert all(len(each) in (4, 12 // world_size) for each in module.validated)
-        return weights(module), module.seen
+        trainer = Resumable(
+            model(len(gpt2)), config, train_dataset=data.with_length(), eval_dataset={"a": data}, processing_class=gpt2
+        )
+        return trainer.train().global_step, trainer.evaluate()["eval_a_loss"] > 0
 
-    whole = on_ranks(world_size, lambda _: run("a"))
-    for checkpoint in sorted((tmp_path / "a").iterdir())[:2]:
-        done = int(checkpoint.stem[5:7]) * limits.get("accumulate_grad_batches", 1)
-        assert on_ranks(world_size, lambda _: run("b", checkpoint)) == [(w, seen[done:]) for w, seen in whole]
+    assert on_ranks(1, run) == [(8, True)]
+
+
+@pytest.mark.newest
+def test_every_trainer_that_trl_exports_is_tested_or_refused(tmp_path):
+    tested = {f"{kind}Trainer" for kind, _, _ in TRL_RUNS.values()}
+    for name in sorted({name for name in trl._import_structure["trainer"] if name.endswith("Trainer")} - tested):
+        with pytest.raises(TypeError, match="lays out its batches itself"):
+            refuse_own_layout(getattr(trl, name), {"train_dataset": stream(write(tmp_path, [9]))})

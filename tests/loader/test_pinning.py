@@ -16,7 +16,7 @@ def threads(monkeypatch):
     """The names of those that pin."""
     names, pin = set(), pinning.pin_memory if torch.cuda.is_available() else dict
     if not torch.cuda.is_available():
-        monkeypatch.setattr(pinning, "_device_setter", lambda: lambda: None)
+        monkeypatch.setattr(pinning, "device_setter", lambda: lambda: None)
     monkeypatch.setattr(pinning, "pin_memory", lambda batch: names.add(threading.current_thread().name) or pin(batch))
     return names
 

@@ -31,7 +31,8 @@ def encode(value: Any) -> Any:
     if isinstance(value, Mapping):
         return ["dict", *([encode(key), encode(item)] for key, item in value.items())]
     if type(value) in _COLLECTIONS.values():
-        return [type(value).__name__, *map(encode, value)]
+        is_plain = set(map(type, value)) <= {int, str}  # as in a sampler's long list of indices
+        return [type(value).__name__, *(value if is_plain else map(encode, value))]
     raise TypeError(type(value).__name__)
 
 

@@ -18,6 +18,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
+from shardmark.compat import store_of
 from shardmark.distributed.keys import KeySpace
 from shardmark.distributed.ranks import DataRank
 from shardmark.distributed.waiting import polls
@@ -40,7 +41,7 @@ class Courier:
         self._is_closed = False
         self._sender: threading.Thread | None = None
 
-        family, bound, public = _own_address(rank.group.get_group_store())
+        family, bound, public = _own_address(store_of(rank.group))
         self._listener = socket.create_server((bound, 0), family=family)
         threading.Thread(target=self._accept, name="shardmark-courier", daemon=True).start()
         keys.put(f"address/{rank.rank}", json.dumps([public, self._listener.getsockname()[1], self._secret.hex()]))

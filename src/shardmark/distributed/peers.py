@@ -5,6 +5,7 @@ from typing import Any
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from shardmark.checkpoint.state import Fingerprint
+from shardmark.compat import store_of
 from shardmark.distributed.coordinator import Coordinator
 from shardmark.distributed.exchange import CursorExchange
 from shardmark.distributed.ranks import DataRank
@@ -16,7 +17,7 @@ class Peers:
 
     def __init__(self, rank: DataRank) -> None:
         self.rank = rank
-        store = rank.group.get_group_store()
+        store = store_of(rank.group)
         self._store = PrefixStore(f"shardmark/{rank.world_size}/{_replica(store, rank)}", store)
         self._loader = new_name()
         self.exchange: CursorExchange | None = None

@@ -31,6 +31,7 @@ def reader_for(leaf: Step, policy: FaultPolicy, cache: DiskCache | None) -> AnyR
     builder = tree.builder_of(leaf)
     if builder is None or not fallback.listing.locations:
         return fallback
+    fallback.listing.declared_rows = tree.declared_rows(leaf)
     kind, features = tree.format_of(builder), builder.info.features
     stream = StreamFiles(
         kind, fallback.listing, features, builder.config, leaf.kwargs, policy, fallback, LeafBuilder(leaf)

@@ -16,6 +16,7 @@ from shardmark.hf import tree
 from shardmark.hf.first_rows import FirstRows, can_number
 from shardmark.hf.formats import reader_for
 from shardmark.hf.shards import StreamShards
+from shardmark.hf.stand_in import StandIn
 from shardmark.hf.tree import Step, kind_of
 from shardmark.pipeline.lane import FaultPolicy
 from shardmark.pipeline.node import AnyNode
@@ -92,6 +93,8 @@ class _Translator:
         return self._left_to_datasets(step)
 
     def _known(self, step: Step) -> AnyNode | None:
+        if isinstance(step, StandIn):
+            return step.node
         match kind_of(step):
             case kind if kind in tree.LEAVES:
                 leaf = _with_sorted_files(step) if self.shuffled else step

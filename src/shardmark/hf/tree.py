@@ -104,6 +104,18 @@ def file_entries(leaf: Step) -> tuple[str, list[Any]]:
     return "", []
 
 
+def declared_rows(leaf: Step) -> int | None:
+    """What the dataset card says of the split that a leaf reads, if it reads all of that as the card describes it."""
+    builder = builder_of(leaf)
+    if not builder or builder.config_id != builder.config.name:  # load_dataset was given files or options
+        return None
+    urls = sorted(split_entry(entry)[1] for entry in file_entries(leaf)[1])
+    for name, split in (builder.info.splits or {}).items():
+        if urls == sorted(builder.config.data_files.get(name, ())) and split.num_examples:
+            return int(split.num_examples)
+    return None
+
+
 def split_entry(entry: Any) -> tuple[str, str]:
     """An entry's chain of decompressors, as in ``gzip://name::``, and the URL of its file."""
     chain, separator, url = str(_entry_url(entry)).rpartition("::")

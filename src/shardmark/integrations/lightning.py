@@ -1,92 +1,87 @@
 """A ``LightningDataModule`` that resumes exactly, in mid-epoch and at an epoch's end."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from shardmark.checkpoint.state import State
+from torch.utils.data import IterableDataset
+
+from shardmark.dataset import StatefulIterableDataset
 from shardmark.integrations import _needs
+from shardmark.loader.lightning_hooks import TrainingBatches, trained
 from shardmark.loader.loader import StatefulDataLoader
 
 with _needs("lightning"):
+    from lightning.fabric.utilities.data import sized_len
     from lightning.pytorch import LightningDataModule
+    from lightning_utilities.core.apply_func import apply_to_collection
 
 __all__ = ["ResumableDataModule"]
 
 
-@dataclass
 class _View:
-    """A loader without its state methods and its length, which Lightning would use wrongly."""
+    """A loader without its state methods, which Lightning would use wrongly."""
 
-    batches: Callable[[], Iterator[Any]]
+    def __init__(self, loader: StatefulDataLoader, batches: Callable[[], Iterator[Any]]) -> None:
+        self._loader = loader
+        self._batches = batches
 
     def __iter__(self) -> Iterator[Any]:
-        return self.batches()
+        return self._batches()
+
+
+class _SizedView(_View):
+    def __len__(self) -> int:
+        return len(self._loader)
 
 
 class ResumableDataModule(LightningDataModule):
-    """Takes the training loader and, if you like, one for validation.
+    """Takes the training loader and, if you like, those for validation.
 
     Example::
 
         trainer.fit(model, datamodule=ResumableDataModule(loader), ckpt_path="last")
     """
 
-    def __init__(self, train: StatefulDataLoader, val: StatefulDataLoader | None = None) -> None:
+    def __init__(
+        self,
+        train: StatefulDataLoader,
+        val: StatefulDataLoader | Sequence[StatefulDataLoader] | Mapping[str, StatefulDataLoader] | None = None,
+    ) -> None:
         super().__init__()
         self.train_loader = train
         self.val_loader = val
-        self._fetched = 0  # Lightning fetches one batch more than it has trained on
-        self._restored = False
-        self._first = 0  # the open loop's first batch; Lightning may start a loop, fetch that, and start another
-        self._before: State | None = None  # the state in front of the batch fetched last, while a loop is open
+        self._training = TrainingBatches(train)
         if val is not None:  # Lightning validates if it finds the method
             self.val_dataloader = self._val_dataloader  # type: ignore[method-assign]
 
     def train_dataloader(self) -> Any:
-        return _View(self._training)
+        return _view(self.train_loader, lambda: self._training.batches(self._fit_loop))
 
     def state_dict(self) -> dict[str, Any]:
-        loader, trained = self.train_loader, self._trained()
-        if self._before is None or self.trainer is None:
-            return {"loader": loader.state_dict(), "batches": trained}
-        state = self._before if self._fetched > trained else loader._snapshot()
-        limited = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready >= self.trainer.num_training_batches
-        if limited and not loader._endless:  # limit_train_batches has ended this epoch
-            state = state.at_start(state.epoch + 1)
-        return {"loader": loader._save(state), "batches": trained}
+        return {"loader": self._training.state_dict(self._fit_loop), "batches": trained(self._fit_loop)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.train_loader.load_state_dict(state_dict["loader"])
-        self._fetched = state_dict["batches"]
-        self._restored = True
-        self._before = None
+        self._training.load_state_dict(state_dict["loader"], state_dict["batches"])
 
-    def _trained(self) -> int:
-        return self.trainer.fit_loop.epoch_loop.batch_progress.total.ready if self.trainer else 0
-
-    def _training(self) -> Iterator[Any]:
-        loader = self.train_loader
-        unused = self._before and self._fetched == self._trained() + 1
-        if self._before and unused and (loader._endless or self._fetched == self._first):
-            loader._rewind(self._before)
-        if not self._restored:  # after a load, Lightning may ask for batches before it restores its own count
-            self._fetched = self._trained()
-        self._restored = False
-        self._first = self._fetched + 1
-        before = loader._upcoming(is_running=False)
-        for batch in loader:
-            self._fetched += 1
-            self._before, before = before, loader._snapshot()
-            yield batch
-        self._before = None
+    @property
+    def _fit_loop(self) -> Any:
+        return self.trainer and self.trainer.fit_loop
 
     def _val_dataloader(self) -> Any:
-        return _View(self._validation)
+        return apply_to_collection(
+            self.val_loader, StatefulDataLoader, lambda loader: _view(loader, partial(_from_the_start, loader))
+        )
 
-    def _validation(self) -> Iterator[Any]:
-        """Always the first epoch from its start, wherever the sanity check or the last validation stopped."""
-        loader = self.val_loader
-        assert loader is not None
-        loader._rewind(loader._snapshot().at_start(0))
-        return iter(loader)
+
+def _view(loader: StatefulDataLoader, batches: Callable[[], Iterator[Any]]) -> _View:
+    """Lightning ends an epoch at its length. That of a foreign iterable stays hidden, since it is often a guess."""
+    data = loader.dataset
+    is_guess = isinstance(data, IterableDataset) and not isinstance(data, StatefulIterableDataset)
+    return _View(loader, batches) if is_guess or sized_len(loader) is None else _SizedView(loader, batches)
+
+
+def _from_the_start(loader: StatefulDataLoader) -> Iterator[Any]:
+    """Always the first epoch, wherever the sanity check or the last validation stopped."""
+    loader._rewind(loader._snapshot().at_start(0))
+    return iter(loader)

@@ -2,20 +2,22 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Sized
+from contextlib import nullcontext
 from typing import Any
 
 import datasets
 
 from shardmark.dataset import StatefulIterableDataset, as_recipe
-from shardmark.errors import DataError, StateMismatchError, warn
+from shardmark.errors import StateMismatchError, warn
 from shardmark.integrations import _needs
+from shardmark.integrations.trainer_view import Epochs, SizedEpochs
+from shardmark.integrations.trl_recipes import refuse_own_layout, standing_in
+from shardmark.loader.accelerated import rank_of
 from shardmark.loader.loader import StatefulDataLoader
 
 with _needs("transformers"):
     from transformers import DefaultFlowCallback, Trainer
-
-    from shardmark.integrations.accelerate import data_rank
 
 __all__ = ["ResumableTrainer", "ResumableTrainerMixin"]
 
@@ -32,36 +34,28 @@ class ResumableTrainerMixin:
     """
 
     train_loader: StatefulDataLoader | None = None
-    _epochs: "_Epochs | None" = None
+    _epochs: Epochs | None = None
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(super().__init__).bind(*args, **kwargs)
-        _refuse_own_layout(type(self), call.arguments)
-        ours = {}
-        if hasattr(self, "_prepare_dataset"):  # trl takes only datasets' own types, and looks at a first row
-            ours = {name: data for name, data in call.arguments.items() if isinstance(data, StatefulIterableDataset)}
-        for name, data in ours.items():
-            first = StatefulDataLoader(data, collate_fn=list, rank=0, world_size=1).peek()
-            call.arguments[name] = datasets.Dataset.from_list(first).to_iterable_dataset()
-            config = call.arguments["args"]
-            config.dataset_kwargs = (config.dataset_kwargs or {}) | {"skip_prepare_dataset": True}
-        super().__init__(*call.args, **call.kwargs)
-        vars(self).update(ours)
+        refuse_own_layout(type(self), call.arguments)
+        self._unprepared = call.arguments.get("train_dataset")
+        is_trls = any(base.__module__.startswith("trl.") for base in type(self).__mro__)
+        with standing_in(self, call.arguments) if is_trls else nullcontext():
+            super().__init__(*call.args, **call.kwargs)
 
     def get_train_dataloader(self: Any) -> Any:
         if not isinstance(self.train_dataset, _STREAMS):
             return super().get_train_dataloader()  # type: ignore[misc]
         self.train_loader = _loader(self, self.train_dataset, self._train_batch_size, "training")
-        self.train_loader._marks_last = "epoch" in (
-            self.args.save_strategy,
-            self.args.eval_strategy,
-            self.args.logging_strategy,
-        )
-        self._epochs = _Epochs(self.train_loader)
+        is_sized = isinstance(self.train_dataset, Sized)
+        strategies = (self.args.save_strategy, self.args.eval_strategy, self.args.logging_strategy)
+        self.train_loader._marks_last = "epoch" in strategies and not is_sized
+        self._epochs = SizedEpochs(self.train_loader) if is_sized else Epochs(self.train_loader)
         return self._epochs
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, _Epochs):
+        if self._epochs is not None:
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
 
@@ -80,8 +74,8 @@ class ResumableTrainerMixin:
         return ResumableTrainerMixin.get_eval_dataloader(self, in_file_order)
 
     def _maybe_log_save_evaluate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """Trainer sees one long epoch, so what it does at an epoch's end is asked for here."""
-        if self._epochs and self._epochs.has_ended:
+        """Without a length Trainer sees one long epoch, so what it does at an epoch's end is asked for here."""
+        if self.train_loader and self.train_loader._marks_last and self._epochs.has_ended:
             self._epochs.has_ended = False
             DefaultFlowCallback().on_epoch_end(self.args, self.state, self.control)
         return super()._maybe_log_save_evaluate(*args, **kwargs)  # type: ignore[misc]
@@ -89,6 +83,7 @@ class ResumableTrainerMixin:
     def _save_checkpoint(self: Any, *args: Any, **kwargs: Any) -> None:
         if self.train_loader is not None and self.args.should_save:
             self.state.stateful_callbacks[_KEY] = self.train_loader.state_dict()
+            _warn_within_ulysses_round(self)
         super()._save_checkpoint(*args, **kwargs)  # type: ignore[misc]
 
     def _load_callback_state(self: Any) -> None:
@@ -96,6 +91,17 @@ class ResumableTrainerMixin:
         super()._load_callback_state()  # type: ignore[misc]
         if self.train_loader is None:
             return
+        if not self.args.ignore_data_skip:
+            self._epochs.skipped = _batches_taken_for_done(self)
+        if (
+            isinstance(saved, dict)
+            and saved.get("format") == 1
+            and isinstance(self._unprepared, StatefulIterableDataset)
+        ):
+            # The release that saved it did not let trl prepare a recipe, and the run goes on as it was.
+            self.train_loader = self._epochs.loader = _loader(
+                self, self._unprepared, self._train_batch_size, "training"
+            )
         try:
             if saved is None:
                 raise StateMismatchError("This checkpoint has no position in the stream: another Trainer made it.")
@@ -117,39 +123,27 @@ class ResumableTrainer(ResumableTrainerMixin, Trainer):
     """
 
 
-def _refuse_own_layout(trainer: type, arguments: Mapping[str, Any]) -> None:
-    """trl's trainers that build their own loader repeat prompts across ranks and steps, which ours would undo."""
-    given = [arguments.get("train_dataset"), arguments.get("eval_dataset")]
-    given += [each for named in given if isinstance(named, Mapping) for each in named.values()]
-    for base in trainer.__mro__ if any(isinstance(each, _STREAMS) for each in given) else ():
-        if base.__module__.startswith("trl.") and "get_train_dataloader" in vars(base):
-            raise TypeError(
-                f"{base.__name__} lays out its batches itself, for example to repeat each prompt, and "
-                "ResumableTrainerMixin would replace that with plain batches. Use it without the mixin."
-            )
+def _batches_taken_for_done(trainer: Any) -> int:
+    """As Trainer works it out at a resume."""
+    accumulation = trainer.args.gradient_accumulation_steps
+    is_sized = isinstance(trainer._epochs, Sized)
+    steps_per_epoch = max(1, -(-len(trainer._epochs) // accumulation)) if is_sized else trainer.args.max_steps
+    return int(trainer.state.global_step % steps_per_epoch * accumulation)
 
 
-class _Epochs:
-    """One epoch after another. With no ``len`` and no ``set_epoch``, Trainer leaves the position to the loader."""
-
-    def __init__(self, loader: StatefulDataLoader) -> None:
-        self.loader, self.dataset = loader, loader.dataset
-        self.has_ended = False  # an epoch, with a batch of the current step
-
-    def __iter__(self) -> Iterator[Any]:
-        empty = 0  # the rest of a resumed epoch may be; a second one in a row means that there is no data
-        while empty < 2:
-            empty += 1
-            for batch in self.loader:
-                empty = 0
-                self.has_ended |= self.loader.end_of_dataloader
-                yield batch
-        raise DataError("The training stream gives no batches. Check its filters, and dataloader_drop_last.")
+def _warn_within_ulysses_round(trainer: Any) -> None:
+    size = getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_size", 1)
+    if trainer.state.global_step * trainer.args.gradient_accumulation_steps % size:
+        warn(
+            f"Sequence parallelism fetches {size} batches at once, and a resume from this checkpoint leaves out those "
+            f"not yet trained on. Make save_steps * gradient_accumulation_steps a multiple of {size}."
+        )
 
 
 def _loader(trainer: Any, data: Any, batch_size: int, purpose: str) -> StatefulDataLoader:
     args = trainer.args
-    context = args.dataloader_multiprocessing_context if args.dataloader_num_workers else None
+    context = getattr(args, "dataloader_multiprocessing_context", None) if args.dataloader_num_workers else None
+    rank, world_size = rank_of(trainer.accelerator, getattr(trainer.model, "_tp_size", None) or 1)
     return StatefulDataLoader(
         data,
         batch_size,
@@ -161,5 +155,6 @@ def _loader(trainer: Any, data: Any, batch_size: int, purpose: str) -> StatefulD
         persistent_workers=args.dataloader_persistent_workers and purpose == "training",
         multiprocessing_context=context,
         seed=args.seed if args.data_seed is None else args.data_seed,
-        **data_rank(trainer.accelerator),  # type: ignore[arg-type]
+        rank=rank,
+        world_size=world_size,
     )

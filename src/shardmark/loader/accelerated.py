@@ -89,8 +89,36 @@ class AcceleratedLoader:
         return send_to_device(batch, self._device, non_blocking=self._accelerator.non_blocking)
 
 
-def rank_of(accelerator: Any) -> RankAndSize:
-    """The data rank and world size: under tensor or context parallelism, neighbouring processes share one."""
-    config = getattr(accelerator, "parallelism_config", None)
-    replicas = config.non_data_parallel_size if config else 1
+def rank_of(accelerator: Any, model_replicas: int = 1) -> RankAndSize:
+    """The data rank and world size. In every layout that we know, neighbouring processes share a data rank.
+
+    ``model_replicas`` is the size of a tensor parallelism that only the model knows of.
+    """
+    replicas = max(_count_replicas(accelerator), model_replicas)
+    if accelerator.num_processes % replicas:
+        raise ValueError(
+            f"{accelerator.num_processes} processes do not divide into model-parallel groups of {replicas}."
+        )
     return accelerator.process_index // replicas, accelerator.num_processes // replicas
+
+
+def _count_replicas(accelerator: Any) -> int:
+    """How many processes must get the same batches."""
+    state = accelerator.state
+    deepspeed = getattr(getattr(state, "deepspeed_plugin", None), "deepspeed_config", {})
+    stages = deepspeed.get("pipeline", {}).get("stages", 1)
+    if accelerator.distributed_type == "MEGATRON_LM" or stages != 1:
+        raise ValueError(
+            "The data rank under Megatron-LM or DeepSpeed's pipelines is not known to shardmark. Pass rank= and "
+            "world_size=, or the data-parallel group as group=, to StatefulDataLoader."
+        )
+    tensor = deepspeed.get("tensor_parallel", {}).get("autotp_size") or 1
+    replicas = deepspeed.get("sequence_parallel_size", 1)
+    if config := getattr(accelerator, "parallelism_config", None):
+        # Its sp_size is no factor: DeepSpeed's Ulysses adapter takes a batch from each process, and shares them out.
+        is_ulysses = getattr(config, "sp_backend", None) == "deepspeed"
+        replicas *= config.cp_size * (1 if is_ulysses else getattr(config, "sp_size", 1))
+        tensor = max(tensor, config.tp_size)
+    elif plugin := getattr(state, "torch_tp_plugin", None):  # which older releases have instead
+        tensor = max(tensor, plugin.tp_size)
+    return int(replicas * tensor)

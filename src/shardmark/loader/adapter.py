@@ -2,6 +2,7 @@
 
 import random
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from shardmark.runtime.reports import Reports
 
 class LoaderAdapter(DatasetAdapter):
     @abstractmethod
-    def length(self) -> int:
+    def length(self, state: Callable[[], State]) -> int:
         """The steps of an epoch, or TypeError."""
 
     @abstractmethod
@@ -26,6 +27,14 @@ class LoaderAdapter(DatasetAdapter):
     def peek_executor(self, state: State, reports: Reports) -> Executor:
         """One whose work leaves the dataset as it is."""
         return InlineExecutor(self.work)
+
+    def with_own_states(self, state: State) -> State:
+        """The state, with those that the user's objects have now. They must be between two epochs."""
+        return state
+
+    def refreshed(self, state: State) -> State:
+        """The state of the iteration that is under way, with what the training loop has since done to the objects."""
+        return state
 
     def count_steps(self, samples: int, ranks: int) -> int:
         steps, rest = divmod(samples, ranks * self.settings.batch_size)

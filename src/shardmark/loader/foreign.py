@@ -5,19 +5,22 @@ Whether it splits itself, by worker and by rank, is found by comparing how its c
 
 import copy
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 from typing import Any
 
 from shardmark.checkpoint.cursor import require
-from shardmark.checkpoint.state import State
+from shardmark.checkpoint.state import LaneCursor, State
+from shardmark.loader import own_state
 from shardmark.loader.adapter import LoaderAdapter
-from shardmark.loader.foreign_reader import SAME_AS_FIRST, ForeignReader, parse_own_state
+from shardmark.loader.foreign_reader import SAME_AS_FIRST, ForeignReader, parse_own_states
 from shardmark.order.seeds import derive_seed
 from shardmark.order.topology import Topology
 from shardmark.pipeline.origins import Origin, Tag
 from shardmark.runtime.adapter import Iteration, Settings, Step
 from shardmark.runtime.delivery import Delivery, Ending
 from shardmark.runtime.jobs import Executor, InlineExecutor
+from shardmark.runtime.progress import Objects
 from shardmark.runtime.reports import Reports
 from shardmark.runtime.runs import RunBuffer
 from shardmark.runtime.workers import WorkerPool
@@ -31,12 +34,17 @@ _WE_SPLIT = "stride"  # 1 if all ranks have the same data, and each keeps its ow
 class ForeignAdapter(LoaderAdapter):
     """``sharded`` says whether the iterable splits itself by rank. None means that we find out."""
 
+    work: ForeignReader
+
     def __init__(self, dataset: Any, settings: Settings, sharded: bool | None) -> None:
-        super().__init__(dataset, settings)
         self._rank, self._world_size, _ = settings.rank
+        goes_on = self._world_size == 1  # ranks that compare or share their copies cannot leave out a batch alone
+        if goes_on:
+            settings = replace(settings, collator=replace(settings.collator, returns_failures=True))
+        super().__init__(dataset, settings)
         self._sharded = sharded if self._world_size > 1 else False
         self._salt = self._rank if self._sharded else 0
-        self.work = ForeignReader(dataset, settings.collator, self._salt)
+        self.work = ForeignReader(dataset, settings.collator, self._salt, goes_on)
 
     def fresh(self) -> State:
         workers, batch_size = self.settings.num_workers, self.settings.batch_size
@@ -57,7 +65,7 @@ class ForeignAdapter(LoaderAdapter):
         require(fits, "its lanes do not fit the loader's workers and batches")
         for cursor in saved.cursors.values():
             require(cursor.count % saved.run == 0 or saved.ends, "a cursor lies within a batch")
-            parse_own_state(cursor)
+            parse_own_states(cursor)
         if saved.findings[_RANK] != [self._rank] and not _we_split(saved):  # only its step holds for this rank
             saved.position = saved.step * self.settings.batch_size
             saved.known, saved.ends, saved.cursors = 0, {}, {}
@@ -73,7 +81,7 @@ class ForeignAdapter(LoaderAdapter):
     def shared_settings(self, state: State) -> list[str]:
         return [f"epoch {state.epoch}, step {state.step}", f"sharded={self._sharded}"]
 
-    def length(self) -> int:
+    def length(self, state: Callable[[], State]) -> int:
         return self.count_steps(len(self.dataset), 1 if self._sharded else self._world_size)
 
     def peek_executor(self, state: State, reports: Reports) -> Executor:
@@ -81,11 +89,18 @@ class ForeignAdapter(LoaderAdapter):
             return WorkerPool(self, state, reports, persistent=False)
         return InlineExecutor(copy.deepcopy(self.work))
 
+    def with_own_states(self, state: State) -> State:
+        """Workers start from this process's iterable, which stays as it is, or else they persist."""
+        state = state.copy()
+        if not self.settings.num_workers and (cursor := self.work.first_cursor(state.epoch)):
+            state.cursors = {0: cursor}
+        return state
+
     def provenance(self, tags: list[Tag]) -> list[list[Origin]]:
         raise TypeError(f"A {type(self.dataset).__name__} does not tell where its samples come from.")
 
     def explain(self, state: State, steps: int) -> dict[str, Any]:
-        has_state = hasattr(self.dataset, "load_state_dict")
+        has_state = own_state.has_state(self.dataset)
         return {
             "data": state.fingerprint[""],
             "read by": "its own state_dict" if has_state else "replaying",
@@ -96,6 +111,9 @@ class ForeignAdapter(LoaderAdapter):
     def steps(self, iteration: Iteration) -> Generator[Step, None, None]:
         state = iteration.state
         _end_copies(state)
+        if not iteration.restores_objects:
+            state.cursors = self.with_own_states(state).cursors
+        is_opened = state.lane_counts()[0] != state.ends.get(0)
         runs = RunBuffer(iteration.executor, state, state.lane_counts(), iteration.reports, {}, collates=True)
         if not state.known and _DISTINCT_LANES not in state.findings:
             self._compare_workers(iteration, runs)
@@ -110,6 +128,10 @@ class ForeignAdapter(LoaderAdapter):
             self._check_length(sum(state.ends.values()), iteration.reports)
         else:
             yield from self._in_step(iteration, steps) if iteration.coordinator else steps
+        if self.settings.persistent_workers or not self.settings.num_workers:
+            last = runs.last_cursors.items()
+            iteration.next_cursors = {lane: LaneCursor(0, each.bookmark) for lane, each in last if each.bookmark}
+            iteration.objects = Objects.BETWEEN_EPOCHS if is_opened else Objects.TO_RESTORE
 
     def _compare_workers(self, iteration: Iteration, runs: RunBuffer) -> None:
         state = iteration.state

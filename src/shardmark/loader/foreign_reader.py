@@ -4,18 +4,19 @@ import hashlib
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from shardmark.checkpoint import plain_data
-from shardmark.checkpoint.state import LaneCursor
+from shardmark.checkpoint.state import LaneCursor, Totals
 from shardmark.distributed.wire import dumps
-from shardmark.errors import StateMismatchError, damaged_state, summary
+from shardmark.errors import StateMismatchError
+from shardmark.loader import own_state
 from shardmark.loader.adapter import seed_shuffling
 from shardmark.order.seeds import derive_seed
-from shardmark.pipeline.seeding import seeded
+from shardmark.pipeline.seeding import reseed, seeded
 from shardmark.runtime.collate import Collator
+from shardmark.runtime.failure import Failure, attempt
 from shardmark.runtime.jobs import Job, Run
 from shardmark.runtime.worker import WatchedWorkerInfo
 from shardmark.storage.retry import Notice
@@ -24,20 +25,9 @@ SAME_AS_FIRST = ""
 """The signature of a worker's copy that cannot have split itself."""
 
 
-class OwnState(NamedTuple):
+def parse_own_states(cursor: LaneCursor) -> list[Any]:
     """What the iterable and its iterator save themselves. Either may be None."""
-
-    dataset: Any
-    iterator: Any
-
-
-def parse_own_state(cursor: LaneCursor | None) -> OwnState | None:
-    if cursor is None or cursor.bookmark is None:
-        return None
-    try:
-        return OwnState(*plain_data.decode(cursor.bookmark))
-    except Exception as error:
-        raise damaged_state(f"the iterable's own state does not decode: {summary(error)}") from None
+    return own_state.parse(cursor.bookmark, 2)
 
 
 @dataclass(frozen=True)
@@ -47,57 +37,82 @@ class ForeignReader:
     dataset: Any
     collator: Collator
     salt: int  # the rank, if we were told that the ranks' copies differ
+    goes_on: bool  # after an exception, which then takes the place of a batch
 
     def __call__(self, job: Job) -> Generator[Run, None, None]:
         [(lane, start)] = job.starts.items()
         epoch, run = job.state.epoch, job.state.run
-        own_state = parse_own_state(job.state.cursors.get(lane))
-        count = job.state.cursors[lane].count if own_state else 0
-        samples = self._open(epoch, own_state)
-        notices = []
+        cursor = job.state.cursors.get(lane, LaneCursor())
+        count, faults = (0, 0) if cursor.bookmark is None else (cursor.count, _faults(cursor))
+        samples = self._open(epoch, cursor)
+        warnings = []
         if count < start:
-            notices.append(
-                Notice("The iterable has no state to resume from, and is replayed. Give it state_dict methods.")
-            )
+            warnings.append("The iterable has no state to resume from, and is replayed. Give it state_dict methods.")
+        may_be_at_its_end = not count and cursor.bookmark is not None
         while True:
             # All copies begin under one seed, so that one that shuffles and then splits itself covers the data.
             with seeded(derive_seed(self.collator.seed, epoch, self.salt, lane if count else 0, count)):
-                taken = _take(samples, run)
-            first, count = count, count + len(taken)
-            is_full = len(taken) == run
-            if first < start and not is_full:
+                taken = attempt(_take, samples, run)
+            has_failed = isinstance(taken, Failure)
+            faults += has_failed
+            if has_failed and not (self.goes_on and (count >= start or faults <= _faults(cursor))):
+                taken.throw()
+            if may_be_at_its_end and taken == []:  # it took the state after the last epoch for one within this
+                samples, may_be_at_its_end = self._open(epoch, LaneCursor()), False
+                continue
+            may_be_at_its_end = False
+            size = run if has_failed else len(taken)
+            first, count = count, count + size
+            if first < start and size < run:
                 raise StateMismatchError(f"The iterable ends after {count} samples, and the state has it at {start}.")
+            if first < start and count == cursor.count and faults < _faults(cursor):
+                raise StateMismatchError(
+                    "A batch was left out after an exception that did not come again in the replay, so the iterable's "
+                    "place is lost. Give it state_dict methods."
+                )
             if first >= start:
                 signature = None if first else _signature(taken, lane)
-                payload = self.collator(taken, epoch, lane, first) if is_full else taken
-                cursor = LaneCursor(count, self._save(samples, notices))
-                yield Run(lane, first, len(taken), payload, is_full, [], cursor, (), tuple(notices), signature)
-                notices.clear()
-            if not is_full:
+                payload = self.collator(taken, epoch, lane, first) if size == run and not has_failed else taken
+                owners = [self.dataset, None if samples is self.dataset else samples]
+                totals = {"": Totals(faults=faults)} if faults else {}
+                after = LaneCursor(count, own_state.save(owners, warnings.append), totals)
+                yield Run(
+                    lane, first, size, payload, size == run, [], after, (), tuple(map(Notice, warnings)), signature
+                )
+                warnings.clear()
+            if size < run:
                 return
 
-    def _open(self, epoch: int, own_state: OwnState | None) -> Iterator[Any]:
-        with seeded(derive_seed(self.collator.seed, epoch, self.salt)):
-            seed_shuffling(self.dataset, epoch, derive_seed(self.collator.seed, self.salt))
-            if own_state and own_state.dataset is not None:
-                _load(self.dataset, own_state.dataset)
-            samples: Iterator[Any] = iter(self.dataset)
-            if own_state and own_state.iterator is not None:
-                _load(samples, own_state.iterator)
+    def first_cursor(self, epoch: int) -> LaneCursor | None:
+        """Of an iterable that is between two epochs."""
+        with seeded(self._opening_seed(epoch)):
+            saved = own_state.save_if_ready([self.dataset, None])
+        return None if saved is None else LaneCursor(0, saved)
+
+    def _opening_seed(self, epoch: int) -> int:
+        return derive_seed(self.collator.seed, epoch, self.salt)
+
+    def _open(self, epoch: int, cursor: LaneCursor) -> Iterator[Any]:
+        """In torchdata's order: the iterable's state, ``__iter__``, and then the state of what that returned."""
+        dataset = self.dataset
+        dataset_state, iterator_state = parse_own_states(cursor)
+        with seeded(self._opening_seed(epoch)):
+            is_there = not cursor.count and own_state.save_if_ready([dataset, None]) == cursor.bookmark
+            if not cursor.count and not is_there:
+                _load_before_iter(dataset, dataset_state)
+                reseed(self._opening_seed(epoch))
+            seed_shuffling(dataset, epoch, derive_seed(self.collator.seed, self.salt))
+            if cursor.count:
+                _load_before_iter(dataset, dataset_state)
+            samples: Iterator[Any] = iter(dataset)
+            if cursor.count and samples is dataset and own_state.save_if_ready([dataset, None]) != cursor.bookmark:
+                iterator_state = dataset_state  # its __iter__ has started over
+            own_state.load(samples, iterator_state if cursor.count else None)
         return samples
 
-    def _save(self, samples: Any, notices: list[Notice]) -> object:
-        owners: list[Any] = [self.dataset, None if samples is self.dataset else samples]
-        states = [owner.state_dict() if hasattr(owner, "load_state_dict") else None for owner in owners]
-        if all(state is None for state in states):
-            return None
-        try:
-            return plain_data.encode(states)
-        except TypeError as error:
-            notices.append(
-                Notice(f"The iterable's state holds a {error}, which is not plain data, so a resume replays it.")
-            )
-            return None
+
+def _faults(cursor: LaneCursor) -> int:
+    return sum(totals.faults for totals in cursor.totals.values())
 
 
 def _take(samples: Iterator[Any], count: int) -> list[Any]:
@@ -109,14 +124,16 @@ def _take(samples: Iterator[Any], count: int) -> list[Any]:
     return taken
 
 
-def _load(owner: Any, own_state: Any) -> None:
+def _load_before_iter(dataset: Any, state: Any) -> None:
     try:
-        owner.load_state_dict(own_state)
-    except Exception as error:
-        raise StateMismatchError(f"The iterable does not take its own saved state: {summary(error)}") from error
+        own_state.load(dataset, state)
+    except StateMismatchError:
+        if not isinstance(dataset, Iterator):
+            raise
+        own_state.load(iter(dataset), state)  # it is its own iterator, and sets itself up in __iter__
 
 
-def _signature(samples: list[Any], lane: int) -> str:
+def _signature(samples: object, lane: int) -> str:
     if lane and get_worker_info() and not WatchedWorkerInfo.was_asked:
         return SAME_AS_FIRST
     try:

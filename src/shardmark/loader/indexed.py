@@ -1,43 +1,67 @@
 """The adapter of map-style datasets. The sampler runs here, and workers fetch and collate.
 
-The order is the sampler's *draws*: indices, or whole batches if the sampler makes its own.
+The order is that of the sampler's draws. Step t goes to worker ``t % num_workers``.
 """
 
 import copy
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
+import msgspec
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from shardmark.checkpoint.cursor import require
-from shardmark.checkpoint.state import State
+from shardmark.checkpoint.cursor import Cursor, parse_cursor, require
+from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.distributed.ranks import RankAndSize
-from shardmark.loader.adapter import LoaderAdapter, seed_shuffling
-from shardmark.order.seeds import derive_seed, permutation
+from shardmark.errors import warn
+from shardmark.loader import own_state
+from shardmark.loader.adapter import LoaderAdapter
+from shardmark.loader.draws import OWNERS, Draws, SamplerCursor, first_cursor
+from shardmark.order.seeds import derive_seed
 from shardmark.order.sequence import Piece
 from shardmark.order.topology import batches_in_order
 from shardmark.pipeline.origins import NOWHERE, CurrentRow
 from shardmark.pipeline.seeding import reseed, seeded
 from shardmark.runtime.adapter import Iteration, Settings, Step
 from shardmark.runtime.collate import Collator
+from shardmark.runtime.failure import Failure, attempt
+from shardmark.runtime.jobs import Executor, InlineExecutor
+from shardmark.runtime.reports import Reports
 
-_CHUNK = 4096  # of the sampler's draws, made under one seed
+_MAIN = -1  # in place of a worker's number
+
+
+class IndexedCursor(Cursor, frozen=True):
+    """The own states of the sampler and of each process's copy of the dataset. Without any, there is no cursor."""
+
+    rank: int
+    workers: int
+    sampler: SamplerCursor | None
+    datasets: dict[str, object]  # by the number of the worker
 
 
 class _Job(NamedTuple):
     key: tuple[int, ...]  # for seeds
     draws: list[Any]
     positions: list[int]  # of each draw in the order
+    dataset_state: object = None  # to load first
+
+
+class _Fetched(NamedTuple):
+    batch: Any
+    dataset_state: object
+    warnings: list[str]
 
 
 class _Submitted(NamedTuple):
     worker: int
     job: _Job
     step: Step  # as yet without its batch
+    sampler: SamplerCursor | None
 
 
 @dataclass(frozen=True)
@@ -46,10 +70,17 @@ class _Fetch:
     collator: Collator
     draws_indices: bool  # and we make batches of them
 
-    def __call__(self, job: _Job) -> Generator[tuple[Any], None, None]:
+    def __call__(self, job: _Job) -> Generator[_Fetched, None, None]:
+        warnings: list[str] = []
         with seeded(derive_seed(job.key, job.positions[0])):
-            samples = self._samples(job)
-        yield (self.collator(samples, *job.key, job.positions[0]),)  # in a tuple, since a batch may be None
+            if job.dataset_state is not None:
+                own_state.load(self.dataset, *own_state.parse(job.dataset_state, 1))
+                reseed(derive_seed(job.key, job.positions[0]))
+            batch = attempt(self._samples, job)
+            dataset_state = own_state.save([self.dataset], warnings.append)
+        if not isinstance(batch, Failure):
+            batch = attempt(self.collator, batch, *job.key, job.positions[0])
+        yield _Fetched(batch, dataset_state, warnings)
 
     def _samples(self, job: _Job) -> Any:
         indices = job.draws if self.draws_indices else job.draws[0]
@@ -81,7 +112,19 @@ def sampler_rank(loader: DataLoader[Any]) -> RankAndSize | None:
     return None
 
 
+def warn_of_own_generator(loader: DataLoader[Any]) -> None:
+    sampler, _ = _unwrap_sampler(loader)
+    generator = getattr(sampler, "generator", None)
+    if type(sampler).__module__.startswith("torch.") and generator and generator.initial_seed():
+        warn(
+            "The sampler's generator is not used: the loader's seed decides the order, so that it is the same on every "
+            f"rank and after a restart. To steer it, pass seed={generator.initial_seed()} to the loader."
+        )
+
+
 class IndexedAdapter(LoaderAdapter):
+    work: _Fetch
+
     def __init__(self, loader: DataLoader[Any], settings: Settings) -> None:
         sampler, batches = _unwrap_sampler(loader)
         batch_size, drop_last = (1, False) if batches is None else (batches.batch_size, batches.drop_last)
@@ -92,6 +135,7 @@ class IndexedAdapter(LoaderAdapter):
         self._sampler = _undistributed(sampler, len(self.dataset)) if is_torchs else sampler
         self._splits_itself = not is_torchs and sampler_rank(loader) is not None
         self._rank, self._world_size = (0, 1) if self._splits_itself else settings.rank[:2]
+        self._running: tuple[State, Draws] | None = None
 
     def fresh(self) -> State:
         sampler = f"{type(self._sampler).__name__} of {_size(self._sampler)}"
@@ -103,13 +147,62 @@ class IndexedAdapter(LoaderAdapter):
         return State(order=2, fingerprint={"": [*lines, f"seed={self.settings.seed}"]})
 
     def adopt(self, saved: State, fresh: State) -> None:
-        has_lanes = (saved.lanes, saved.run) != (1, 1) or saved.ends or saved.cursors or saved.weight_changes
+        has_lanes = (saved.lanes, saved.run) != (1, 1) or saved.ends or saved.weight_changes
         require(not has_lanes, "it has lanes, which map-style data has not")
+        if not saved.cursors:
+            return
+        cursor = parse_cursor(IndexedCursor, saved.cursors[0].bookmark)
+        require(cursor, "it has lanes, which map-style data has not")
+        assert cursor
+        for each in (cursor.sampler.first, cursor.sampler.last) if cursor.sampler else ():
+            own_state.parse(each, OWNERS)
+        for each in cursor.datasets.values():
+            own_state.parse(each, 1)
+        saved.cursors[0] = LaneCursor(saved.cursors[0].count, self._for_this_process(cursor))
+
+    def _for_this_process(self, cursor: IndexedCursor) -> IndexedCursor:
+        """Another rank's cursor, or one for other workers, as far as it holds here."""
+        sampler, datasets, workers = cursor.sampler, cursor.datasets, self.settings.num_workers
+        is_other_rank = cursor.rank != self.settings.rank.rank
+        if is_other_rank and self._splits_itself and sampler:
+            sampler = None
+            warn("The sampler's saved state is another rank's, so it is run again from the start of the epoch instead.")
+        if workers != cursor.workers and datasets:
+            copies = [datasets[name] for name in sorted(datasets, key=lambda name: name == str(_MAIN))]
+            datasets = {str(_MAIN): copies[0]}
+            if any(each != copies[0] for each in copies):
+                warn(
+                    f"The dataset's own states were saved with num_workers={cursor.workers}, and differ. With "
+                    f"num_workers={workers} all copies start from one of them, so what depends on them may change."
+                )
+        return IndexedCursor(self.settings.rank.rank, workers, sampler, datasets)
+
+    def with_own_states(self, state: State) -> State:
+        datasets = self._cursor_of(state).datasets | self._main_dataset()
+        return _with_cursors(state, self._cursors(0, first_cursor(self._sampler), datasets))
+
+    def refreshed(self, state: State) -> State:
+        running, draws = self._running or (None, None)
+        if state is not running or draws is None or not state.cursors:
+            return state
+        cursor, is_in_step = self._cursor_of(state), draws.count == state.position
+        datasets = cursor.datasets | (self._main_dataset() if is_in_step or self.settings.num_workers else {})
+        sampler = draws.cursor() if is_in_step and cursor.sampler else cursor.sampler
+        return _with_cursors(state, self._cursors(state.cursors[0].count, sampler, datasets))
+
+    def peek_executor(self, state: State, reports: Reports) -> Executor:
+        """A sampler or a dataset that has a state of its own is copied."""
+        if own_state.has_state(self._sampler) or own_state.has_state(getattr(self._sampler, "sampler", None)):
+            self._sampler = copy.deepcopy(self._sampler, {id(self.dataset): self.dataset})
+        if own_state.has_state(self.dataset):
+            self.dataset = copy.deepcopy(self.dataset)
+        self.settings = replace(self.settings, prefetch_factor=1)
+        return InlineExecutor(replace(self.work, dataset=self.dataset))
 
     def step_size(self, state: State) -> int:
         return self._world_size * self.settings.batch_size
 
-    def length(self) -> int:
+    def length(self, state: Callable[[], State]) -> int:
         return self.count_steps(len(self._sampler), self._world_size)
 
     def explain(self, state: State, steps: int) -> dict[str, Any]:
@@ -121,31 +214,77 @@ class IndexedAdapter(LoaderAdapter):
         }
 
     def steps(self, iteration: Iteration) -> Generator[Step, None, None]:
-        executor = iteration.executor
-        workers = itertools.cycle(range(executor.count))
-        planned = self._plan_steps(iteration.state)
+        state, executor = iteration.state, iteration.executor
+        draws, datasets = self._start(iteration)
+        self._running = state, draws
+        workers = (step % executor.count for step in itertools.count(state.step))
+        planned = self._plan_steps(state, draws)
         submitted: deque[_Submitted] = deque()
+        to_load = {worker: datasets.get(str(worker)) for worker in range(self.settings.num_workers)}
 
         def unfinished(worker: int) -> list[_Job]:
-            return [each.job for each in submitted if each.worker == worker]
+            first, *others = (each.job for each in submitted if each.worker == worker)
+            return [first._replace(dataset_state=datasets.get(str(worker))), *others]
 
+        position = state.position
         while True:
             room = executor.count * self.settings.prefetch_factor - len(submitted)
             for job, step in itertools.islice(planned, room):
-                submitted.append(_Submitted(next(workers), job, step))
-                executor.submit(submitted[-1].worker, job)
+                worker = next(workers)
+                submitted.append(_Submitted(worker, job, step, draws.cursor()))
+                executor.submit(worker, job._replace(dataset_state=to_load.pop(worker, None)))
             if not submitted:
                 break
-            worker = submitted[0].worker
-            [batch] = executor.receive(worker, partial(unfinished, worker))
-            yield submitted.popleft().step._replace(batch=batch)
+            worker, _, step, sampler = submitted[0]
+            fetched: _Fetched = executor.receive(worker, partial(unfinished, worker))
+            submitted.popleft()
+            for message in fetched.warnings:
+                iteration.reports.warn_once(message)
+            if fetched.dataset_state is not None:
+                datasets = datasets | {str(worker if self.settings.num_workers else _MAIN): fetched.dataset_state}
+            position += step.advance
+            yield step._replace(batch=fetched.batch, cursors=self._cursors(position, sampler, datasets))
+        lasting = datasets if self.settings.persistent_workers else {}
+        iteration.next_cursors = self._cursors(0, first_cursor(self._sampler), lasting | self._main_dataset())
         iteration.is_idle = True
 
-    def _plan_steps(self, state: State) -> Iterator[tuple[_Job, Step]]:
+    def _start(self, iteration: Iteration) -> tuple[Draws, dict[str, object]]:
+        """The sampler at the position, and the states from which the copies of the dataset go on."""
+        state = iteration.state
+        if not iteration.restores_objects:
+            state.cursors = self.with_own_states(state).cursors
+        cursor = self._cursor_of(state)
+        main = cursor.datasets.get(str(_MAIN))
+        if main is not None and cursor.datasets | self._main_dataset() != cursor.datasets:
+            with seeded(0):  # in case it sets the global generators
+                own_state.load(self.dataset, *own_state.parse(main, 1))
+        draws = Draws(self._sampler, self.settings.seed, state.epoch, iteration.reports.warn_once)
+        if cursor.sampler:
+            draws.restore(cursor.sampler, state.cursors[0].count)
+        draws.skip_to(state.position)
+        return draws, cursor.datasets
+
+    def _main_dataset(self) -> dict[str, object]:
+        if not own_state.has_state(self.dataset):
+            return {}
+        with seeded(0):  # in case it saves the global generators
+            saved = own_state.save_if_ready([self.dataset])
+        return {} if saved is None else {str(_MAIN): saved}
+
+    def _cursor_of(self, state: State) -> IndexedCursor:
+        cursor = parse_cursor(IndexedCursor, state.cursors[0].bookmark) if state.cursors else None
+        return cursor or IndexedCursor(0, 0, None, {})
+
+    def _cursors(self, count: int, sampler: SamplerCursor | None, datasets: dict[str, object]) -> dict[int, LaneCursor]:
+        if sampler in (None, SamplerCursor(None)) and not datasets:
+            return {}
+        cursor = IndexedCursor(self.settings.rank.rank, self.settings.num_workers, sampler, datasets)
+        return {0: LaneCursor(count, cursor)}
+
+    def _plan_steps(self, state: State, order: Draws) -> Iterator[tuple[_Job, Step]]:
         step_size, position = self.step_size(state), state.position
         key = (self.settings.seed, state.epoch, self.settings.rank.rank if self._splits_itself else 0)
-        order = itertools.islice(self._draws(state.epoch), position, None)
-        while draws := list(itertools.islice(order, step_size)):
+        while draws := order.take(step_size):
             if len(draws) < step_size and self.settings.drop_last:
                 return
             yield self._plan_step(draws, position, key)
@@ -161,22 +300,9 @@ class IndexedAdapter(LoaderAdapter):
         job = _Job(key, own, [position + i for i in picks[self._rank]])
         return job, Step(None, tags, len(draws), sum(sizes), padding, {})
 
-    def _draws(self, epoch: int) -> Iterator[Any]:
-        sampler, seed = self._sampler, self.settings.seed
-        if type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source):
-            yield from map(int, permutation(len(sampler), derive_seed(seed, epoch)))
-            return
-        for each in (sampler, getattr(sampler, "sampler", None)):
-            seed_shuffling(each, epoch, seed)
-        draws = None
-        for number in itertools.count():
-            with seeded(derive_seed(seed, epoch, "sampler", number)):
-                draws = iter(sampler) if draws is None else draws
-                # A copy of each list, since a sampler may fill the same one again.
-                chunk = [list(draw) if isinstance(draw, list) else draw for draw in itertools.islice(draws, _CHUNK)]
-            yield from chunk
-            if len(chunk) < _CHUNK:
-                return
+
+def _with_cursors(state: State, cursors: dict[int, LaneCursor]) -> State:
+    return msgspec.structs.replace(state, cursors=cursors)
 
 
 def _undistributed(sampler: DistributedSampler[Any], items: int) -> DistributedSampler[Any]:
@@ -189,4 +315,7 @@ def _undistributed(sampler: DistributedSampler[Any], items: int) -> DistributedS
 
 
 def _size(sized: Any) -> int | str:
-    return len(sized) if hasattr(sized, "__len__") else "?"
+    try:
+        return len(sized)
+    except TypeError:
+        return "?"

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from types import GenericAlias
 from typing import Any
 
@@ -19,14 +19,17 @@ from shardmark.loader import explain
 from shardmark.loader.accelerated import AcceleratedLoader, rank_of
 from shardmark.loader.adapter import LoaderAdapter
 from shardmark.loader.foreign import ForeignAdapter
-from shardmark.loader.indexed import IndexedAdapter, sampler_rank
+from shardmark.loader.indexed import IndexedAdapter, sampler_rank, warn_of_own_generator
+from shardmark.loader.lightning_hooks import TrainingBatches, calling_fit_loop
 from shardmark.loader.pinning import pinned
 from shardmark.loader.streams import StreamAdapter
 from shardmark.pipeline.origins import Origin
 from shardmark.runtime.adapter import Settings, Step
 from shardmark.runtime.change import ChangeReport
 from shardmark.runtime.collate import Collator
+from shardmark.runtime.failure import Failure
 from shardmark.runtime.loop import Hooks, Loop
+from shardmark.runtime.progress import Objects
 
 _GENERATOR_INDEX = 9  # among DataLoader's arguments that follow ``shuffle``
 
@@ -45,6 +48,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
     torchdata's ``snapshot_every_n_steps`` is accepted and has no effect, since every step can be saved.
     """
 
+    _lightning: TrainingBatches | None = None  # once Lightning iterates it
     _marks_last = False  # whether a framework needs ``end_of_dataloader`` although it has not prepared the loader
 
     def __init__(
@@ -69,6 +73,8 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         if is_stream:
             dataset = as_recipe(dataset).shuffle(self._seed) if shuffle else as_recipe(dataset)
         super().__init__(dataset, batch_size, None if is_stream else shuffle, *args, **kwargs)
+        if not is_stream and not seed and not generator:
+            warn_of_own_generator(self)
         implied_rank = dataset._rank if is_stream else sampler_rank(self)
         self._rank = agreed("rank and world size", given_rank(rank, world_size), implied_rank)
         self._group = group
@@ -93,8 +99,8 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, as plain JSON. It waits for no worker and no rank."""
-        self._loop.collect_cursors(self._loop.progress.state)
-        return self._loop.progress.save(self._fresh)
+        fit_loop = self._lightning and calling_fit_loop()
+        return self._lightning.state_dict(fit_loop) if self._lightning and fit_loop else self._state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> ChangeReport | None:
         """Go on from any one rank's state. ``StateMismatchError`` leaves the loader as it was.
@@ -168,19 +174,31 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
     def __bool__(self) -> bool:
         """As for any ``DataLoader``, and true for one that has no length."""
         try:
-            return len(self) > 0
+            return isinstance(self.dataset, StatefulIterableDataset) or len(self) > 0
         except TypeError:
             return True
 
     def __len__(self) -> int:
-        return self._adapter().length()
+        return self._adapter().length(self._state)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if (fit_loop := calling_fit_loop()) is None:
+            return self._iterate()
+        if self._lightning is None:
+            self._lightning = TrainingBatches(self)
+            self._lightning.load_what_lightning_will_not(fit_loop)
+        return self._lightning.batches(fit_loop)
+
+    def _iterate(self) -> Iterator[Any]:
         ticket = self._loop.take_over()
         self._loop.progress.begin()
-        return self._batches(ticket)
+        if isinstance(self.dataset, StatefulIterableDataset):
+            return self._batches(ticket)
+        if self.num_workers and self.worker_init_fn:  # whose errors torchdata raises here
+            self._loop.start_workers(self._adapter())
+        return _GoesOnAfterErrors(self._batches(ticket))
 
-    def _batches(self, ticket: int) -> Iterator[Any]:
+    def _batches(self, ticket: int) -> Generator[Any, None, None]:
         hooks = Hooks(
             self._adapter,
             overtaken="The loader was closed, or a newer loop over it has taken over. To look at a batch, use peek().",
@@ -232,6 +250,16 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         except TypeError:
             return 0.0
 
+    def _state_dict(self) -> dict[str, Any]:
+        self._loop.collect_cursors(self._loop.progress.state)
+        return self._loop.progress.save(self._fresh, self._with_own_states)
+
+    def _with_own_states(self, state: State) -> State:
+        last = self._loop.last
+        if self._loop.progress.objects is Objects.BETWEEN_EPOCHS:
+            return self._adapter().with_own_states(state)
+        return last.adapter.refreshed(state) if last and isinstance(last.adapter, LoaderAdapter) else state
+
     def _fresh(self) -> State:
         return self._adapter().fresh()
 
@@ -258,3 +286,17 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         """Take back the batches since then."""
         self._loop.stop()
         self._loop.progress.move(snapshot.copy())
+
+
+class _GoesOnAfterErrors(Iterator[Any]):
+    """A generator ends when it raises, and torch's iterators do not."""
+
+    def __init__(self, batches: Generator[Any, None, None]) -> None:
+        self._batches = batches
+        self.close = batches.close
+
+    def __next__(self) -> Any:
+        batch = next(self._batches)
+        if isinstance(batch, Failure):
+            batch.throw()
+        return batch

@@ -2,25 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 
-import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from shardmark.compat import device_setter
 from shardmark.runtime.adapter import Step
+from shardmark.runtime.failure import Failure
 
 
 def pinned(steps: Iterator[Step]) -> Iterator[Step]:
     """The steps as they are if there is no accelerator."""
-    set_device = _device_setter()
+    set_device = device_setter()  # a new thread would otherwise take up memory on the first GPU
     return _pinned(steps, set_device) if set_device else steps
-
-
-def _device_setter() -> Callable[[], None] | None:
-    """A new thread would otherwise take up memory on the first GPU."""
-    if not torch.accelerator.is_available():
-        return None
-    return partial(torch.accelerator.set_device_index, torch.accelerator.current_device_index())
 
 
 def _pinned(steps: Iterator[Step], set_device: Callable[[], None]) -> Iterator[Step]:
@@ -30,7 +23,8 @@ def _pinned(steps: Iterator[Step], set_device: Callable[[], None]) -> Iterator[S
         try:
             for step in steps:
                 waiting.append(thread.submit(_pin, step))
-                if len(waiting) > 1:
+                ahead = 0 if isinstance(step.batch, Failure) else 1
+                while len(waiting) > ahead:
                     ready, waiting = waiting, []
                     yield ready[0].result()
                     waiting = ready[1:]

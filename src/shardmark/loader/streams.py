@@ -1,6 +1,6 @@
 """The adapter of our own recipes. It decides which lanes a rank reads, and warns where that will be slow."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 from shardmark.checkpoint.encoding import parse_state
@@ -20,8 +20,8 @@ _NOTABLE_REPEATS = 1.25
 
 
 class StreamAdapter(RecipeAdapter, LoaderAdapter):
-    def length(self) -> int:
-        raise TypeError("A stream has no len(): its rows are not counted ahead. Train for a number of steps.")
+    def length(self, state: Callable[[], State]) -> int:
+        return self.count_steps(self.count_samples(state), self.settings.rank.world_size)
 
     def accept(self, saved: Mapping[str, Any]) -> State:
         try:
@@ -61,7 +61,8 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
         iteration.owned_lanes = [lane for lane in counts if topology.owner(lane) == rank]
         batches_are_runs = self.settings.batch_size == state.run and state.position % state.run == 0
         runs = RunBuffer(iteration.executor, state, counts, iteration.reports, self.recipe.policies, batches_are_runs)
-        yield from Delivery(iteration, runs, topology, rank, self.settings).steps(self._ending(has_peers))
+        steps = Delivery(iteration, runs, topology, rank, self.settings).steps(self._ending(has_peers))
+        yield from self._length.checked(steps, self.recipe, state, iteration.reports) if self._length else steps
 
         faults = (totals.faults for cursor in iteration.last_cursors.values() for totals in cursor.totals.values())
         if not any(state.ends.values()) and any(faults):

@@ -30,6 +30,7 @@ class Node(ABC, Generic[C]):
     cursor_type: Any  # ``C`` again, for validation
     policy: FaultPolicy
     endless = False
+    keeps_count = False  # it gives one row for each of its input's
 
     @abstractmethod
     def open(self, lane: Lane, cursor: C | None) -> Blocks[C]:
@@ -186,6 +187,10 @@ class BlockStage(SingleInput[object]):
     """A node that changes each block by itself, and so needs no cursor but its input's."""
 
     cursor_type = object
+
+    @property
+    def keeps_count(self) -> bool:  # type: ignore[override]
+        return not self.policy.skip
 
     @abstractmethod
     def converter(self, lane: Lane) -> Callable[[Block], Block]:

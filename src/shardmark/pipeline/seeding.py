@@ -31,16 +31,41 @@ def seeded(seed: int) -> Iterator[None]:
         reseed(seed)
         yield
         return
-    python_state = random.getstate()
-    torch_state = torch.get_rng_state()
-    numpy_state: Any = np.random.get_state(legacy=False)
-    if numpy_state["bit_generator"] == "MT19937":
-        key = numpy_state["state"]["key"]
-        numpy_state["state"]["key"] = key.tolist()  # restores twenty times faster than the array
+    outer = _get_states()
     reseed(seed)
     try:
         yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
+        _set_states(outer)
+
+
+class PrivateGenerators:
+    """Global generators for code that runs now and then, and goes on with the random numbers where it stopped."""
+
+    def __init__(self) -> None:
+        self._states = _get_states()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        outer = _get_states()
+        _set_states(self._states)
+        try:
+            yield
+        finally:
+            self._states = _get_states()
+            _set_states(outer)
+
+
+def _get_states() -> tuple[Any, Any, Any]:
+    numpy_state: Any = np.random.get_state(legacy=False)
+    if numpy_state["bit_generator"] == "MT19937":
+        key = numpy_state["state"]["key"]
+        numpy_state["state"]["key"] = key.tolist()  # restores twenty times faster than the array
+    return random.getstate(), numpy_state, torch.get_rng_state()
+
+
+def _set_states(states: tuple[Any, Any, Any]) -> None:
+    python_state, numpy_state, torch_state = states
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    torch.set_rng_state(torch_state)

@@ -16,6 +16,7 @@ from shardmark.runtime.change import ChangeReport
 from shardmark.runtime.collate import Collator
 from shardmark.runtime.jobs import Executor, Work
 from shardmark.runtime.lookup import IndexLookup
+from shardmark.runtime.progress import Objects
 from shardmark.runtime.reports import Reports
 from shardmark.stages.reweighting import current_weights
 
@@ -40,7 +41,7 @@ class Settings:
 class Step(NamedTuple):
     """One rank's batch, and what delivering it does to the state."""
 
-    batch: Any
+    batch: Any  # or a ``Failure``, if the loop may go on without it
     tags: list[Tag]
     advance: int  # by which the position moves
     samples: int  # on all ranks together
@@ -57,9 +58,12 @@ class Iteration:
     reports: Reports
     coordinator: Coordinator | None = None
     plan: Any = None  # the adapter's record of what the other ranks count on, which a retry gets back
+    restores_objects: bool = True  # from the state; or else the user's dataset and sampler go on as they are
     # The adapter sets the rest.
     owned_lanes: list[int] = field(default_factory=list)  # whose cursors the other ranks need from this one
     last_cursors: dict[int, LaneCursor] = field(default_factory=dict)  # at the end
+    next_cursors: dict[int, LaneCursor] = field(default_factory=dict)  # at the end: the next epoch's first
+    objects: Objects = Objects.BETWEEN_EPOCHS  # at the end
     is_idle: bool = False  # at the end: the executor has nothing left to do
 
 

@@ -14,6 +14,7 @@ from shardmark.order.seeds import derive_seed
 from shardmark.pipeline.block import Block, tensor_columns, tensor_rows
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.seeding import seeded
+from shardmark.runtime.failure import attempt
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,14 @@ class Collator:
     function: Callable[[Any], Any] = default_convert
     batched: bool = False
     seed: int = 0
+    returns_failures: bool = False  # and does not raise
 
     def __call__(self, samples: list[Any], *place: int) -> Any:
         """``place`` says where the batch is in the order, and seeds the function."""
         draws_nothing = self.function in (default_collate, default_convert)
         with nullcontext() if draws_nothing else seeded(derive_seed(self.seed, "collate", *place)):
-            return self.function(samples if self.batched else samples[0])
+            argument = samples if self.batched else samples[0]
+            return attempt(self.function, argument) if self.returns_failures else self.function(argument)
 
     def collate_block(self, lane: Lane, block: Block, start: int) -> Any:
         """A batch of a lane's samples from number ``start`` on."""

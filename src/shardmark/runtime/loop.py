@@ -15,8 +15,9 @@ from shardmark.distributed.peers import Peers
 from shardmark.errors import summary, whole_number
 from shardmark.runtime.adapter import DatasetAdapter, Iteration, Step
 from shardmark.runtime.change import ChangeReport
+from shardmark.runtime.failure import Failure
 from shardmark.runtime.jobs import Executor, InlineExecutor
-from shardmark.runtime.progress import Progress
+from shardmark.runtime.progress import Objects, Progress
 from shardmark.runtime.reports import Reports
 from shardmark.runtime.workers import WorkerPool
 
@@ -60,6 +61,7 @@ class Loop:
         self._steps: Generator[Step, None, None] | None = None  # of the iteration that is under way
         self._ticket = 0  # of the one call of ``batches`` that may go on
         self._next_epoch: int | None = None
+        self._started_early: int | None = None  # the move at which ``start_workers`` made the pool
         self._pid = os.getpid()  # of the process that has met the other ranks
 
     def __getstate__(self) -> dict[str, Any]:
@@ -75,8 +77,19 @@ class Loop:
         self._ticket += 1
         return self._ticket
 
-    def batches(self, ticket: int, hooks: Hooks) -> Iterator[Any]:
-        """The rest of the epoch. After an exception, the next loop goes on from the last batch delivered."""
+    def start_workers(self, adapter: DatasetAdapter) -> None:
+        """For the next loop, and ahead of its first batch."""
+        pool = self._executor(adapter, self.progress.current(adapter.fresh))
+        assert isinstance(pool, WorkerPool)
+        try:
+            pool.start()
+        except BaseException:
+            pool.release(is_idle=False)
+            raise
+        self._started_early = self.progress.moves
+
+    def batches(self, ticket: int, hooks: Hooks) -> Generator[Any, None, None]:
+        """The rest of the epoch. After an exception or a ``Failure``, a new loop goes on from the last batch."""
         try:
             while ticket == self._ticket:  # once, and again after each seek or load
                 if (yield from self._until_moved(ticket, hooks)):
@@ -86,8 +99,7 @@ class Loop:
             raise RuntimeError(hooks.overtaken)
         except Exception as error:
             if ticket == self._ticket:
-                self.progress.interrupt()
-                self._report_failure(error)
+                self._fail(error)
             raise
         finally:
             if ticket == self._ticket:
@@ -98,6 +110,8 @@ class Loop:
         with closing(_releasing_workers(adapter, Iteration(state, executor, self.reports))) as steps:
             step = next(steps, None)
         if step is not None:
+            if isinstance(step.batch, Failure):
+                step.batch.throw()
             self.last = LastStep(step._replace(batch=None), adapter)
         return step
 
@@ -158,10 +172,18 @@ class Loop:
             self._publish(together.iteration)
             together.iteration.coordinator.close(finished)
 
-    def _report_failure(self, error: Exception) -> None:
+    def _fail(self, error: Exception) -> None:
+        self.progress.interrupt()
         if self._together and (coordinator := self._together.iteration.coordinator):
             self._has_failed = True
             coordinator.report_failure(f"it failed with {summary(error)}")
+
+    def _pass_over(self, step: Step) -> None:
+        """The user goes on with the same iterator after a failed batch, which is then left out."""
+        if self._together and (coordinator := self._together.iteration.coordinator):
+            coordinator.try_again()
+        self._has_failed = False
+        self.progress.deliver(step.advance, step.cursors)
 
     def _publish(self, iteration: Iteration) -> None:
         if self._peers and self._peers.exchange and iteration.owned_lanes:
@@ -178,6 +200,13 @@ class Loop:
         self._steps = _releasing_workers(adapter, iteration)
 
         for step, is_last in _marking_last(hooks.prepare_steps(self._steps), hooks.looks_ahead):
+            if isinstance(step.batch, Failure):
+                self._fail(step.batch.error)
+                yield step.batch
+                if ticket != self._ticket or moves != progress.moves:
+                    return False
+                self._pass_over(step)
+                continue
             batch = hooks.finish_batch(step, is_last)  # first, so that a batch on which it fails is not lost
             progress.deliver(step.advance, step.cursors)
             if self._peers and state.step % steps_per_turn == 0:
@@ -188,7 +217,7 @@ class Loop:
             if ticket != self._ticket or moves != progress.moves:
                 return False
             asked_at = time.perf_counter()
-        progress.finish(iteration.last_cursors)
+        progress.finish(iteration.last_cursors, iteration.next_cursors, iteration.objects)
         self._leave(finished=True)
         return True
 
@@ -196,13 +225,16 @@ class Loop:
         state = self.progress.fix(adapter.fresh)
         adapter.prepare(state)
         iteration = Iteration(state, self._executor(adapter, state), self.reports)
+        iteration.restores_objects = self.progress.objects is Objects.TO_RESTORE
         self._meet(adapter, iteration)
+        self.progress.objects = Objects.TO_RESTORE  # should this iteration be tried again
         return iteration
 
     def _executor(self, adapter: DatasetAdapter, state: State) -> Executor:
         if not adapter.settings.num_workers:
             return InlineExecutor(adapter.work)
-        if self.workers is None or not adapter.settings.persistent_workers:
+        is_ready, self._started_early = self._started_early == self.progress.moves, None
+        if self.workers is None or not (is_ready or adapter.settings.persistent_workers):
             self.workers = WorkerPool(adapter, state, self.reports, adapter.settings.persistent_workers)
         return self.workers
 
@@ -243,6 +275,10 @@ def _marking_last(steps: Iterator[Step], looks_ahead: bool) -> Iterator[tuple[St
         return
     step = next(steps, None)
     while step is not None:
+        if isinstance(step.batch, Failure):  # what lies behind it counts only if the user goes on
+            yield step, False
+            step = next(steps, None)
+            continue
         following = next(steps, None)
         yield step, following is None
         step = following

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from enum import Enum, auto
 from typing import Any
 
 from shardmark.checkpoint.encoding import KEYS, dump_state
@@ -13,12 +14,21 @@ Fresh = Callable[[], State]
 """Makes the state of a first start. It lists files and reads the world size, so it is put off until needed."""
 
 
+class Objects(Enum):
+    """How the user's own dataset and sampler stand to the state. They matter if they have states of their own."""
+
+    BETWEEN_EPOCHS = auto()  # they are the truth, and may be saved as they are
+    LEFT_EARLY = auto()  # they are the truth, but their states would point into the epoch that was left
+    TO_RESTORE = auto()  # the state is the truth
+
+
 class Progress:
     def __init__(self, endless: bool) -> None:
         self.endless = endless
         self.state: State | None = None  # None until the lanes and the run length are fixed
         self.finished: State | None = None  # the last whole epoch, until the next begins
         self.moves = 0  # tells a running loop that the state is no longer its own
+        self.objects = Objects.BETWEEN_EPOCHS
         self._first_epoch = 0
         self._has_warned = False
         self._has_begun = False
@@ -43,8 +53,8 @@ class Progress:
         state = self.current(fresh)
         return state.at_start(state.epoch + 1) if self._is_used_up and not is_running else state.copy()
 
-    def save(self, fresh: Fresh) -> dict[str, Any]:
-        return dict(self._as_loaded or dump_state(self.current(fresh)))
+    def save(self, fresh: Fresh, complete: Callable[[State], State] = lambda state: state) -> dict[str, Any]:
+        return dict(self._as_loaded or dump_state(complete(self.current(fresh))))
 
     def load(self, state: State, saved: Mapping[str, Any]) -> None:
         """Go on from a checked state. ``saved`` is how it was given."""
@@ -91,19 +101,21 @@ class Progress:
         """Reading failed. Unlike a ``break``, that is no wish to leave the epoch: the next loop tries again."""
         self._has_begun = False
 
-    def finish(self, cursors: Mapping[int, LaneCursor]) -> None:
-        """A loop ran out."""
+    def finish(self, cursors: Mapping[int, LaneCursor], next_cursors: dict[int, LaneCursor], objects: Objects) -> None:
+        """A loop ran out. ``next_cursors`` are those from which the next epoch starts."""
         finished = self.state
         assert finished
         finished.cursors.update(cursors)
         self._resumed = None
         self._start_epoch(self.epoch + 1, "")
-        self.finished = finished
+        assert self.state
+        self.state.cursors, self.finished, self.objects = next_cursors, finished, objects
 
     def move(self, state: State | None) -> None:
         self.state = state
         self.finished = self._as_loaded = None
         self._has_begun = False
+        self.objects = Objects.TO_RESTORE
         self.moves += 1
 
     @property
@@ -141,4 +153,6 @@ class Progress:
             )
         self._first_epoch = epoch
         self._resumed = None
+        objects = Objects.BETWEEN_EPOCHS if self.objects is Objects.BETWEEN_EPOCHS else Objects.LEFT_EARLY
         self.move(self.state and self.state.at_start(epoch))
+        self.objects = objects

@@ -43,7 +43,7 @@ class Recipe:
         self.policies: dict[str, FaultPolicy] = {}
         self.origins = SourceLookup()
         self._collate = collate
-        self._lanes_are_pinned = lanes_are_pinned
+        self.lanes_are_pinned = lanes_are_pinned
         self._arranged_for: object = None
 
     def fresh(self, lanes: int, run: int, order: Literal[1, 2]) -> State:
@@ -93,7 +93,7 @@ class Recipe:
                     state.findings[name] = list(source.extent)
                 if source.holdouts:
                     _note_holdout(state, name, source.holdout_digest)
-            self.root = _arranged(root, state, Planner(lane, root, self._lanes_are_pinned))
+            self.root = _arranged(root, state, Planner(lane, root, self.lanes_are_pinned))
         self._arranged_for = _arrangement(state.copy())
 
     def _simplified(self, state: State) -> AnyNode:

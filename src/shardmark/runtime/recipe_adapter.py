@@ -1,6 +1,6 @@
 """The adapters of our own recipes: what they share, and the one for a dataset that is iterated alone."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from shardmark.order.topology import LANES_PER_RANK
 from shardmark.pipeline.node import AnyNode
 from shardmark.readers.by_progress import ByProgress
 from shardmark.runtime.adapter import DatasetAdapter, Iteration, Settings, Step
+from shardmark.runtime.length import Length
 from shardmark.runtime.memory import MemoryPlan
 from shardmark.runtime.recipe import Recipe
 from shardmark.runtime.reports import Reports
@@ -32,12 +33,13 @@ class Definition(NamedTuple):
     root: AnyNode
     lanes: int | None
     order: Literal[1, 2] | None
+    length: Length | None
 
 
 class RecipeAdapter(DatasetAdapter):
     def __init__(self, dataset: object, definition: Definition, settings: Settings) -> None:
         super().__init__(dataset, settings)
-        root, self._lanes, self._order = definition
+        root, self._lanes, self._order, self._length = definition
         self.work = self.recipe = Recipe(root, settings.seed, settings.collator.collate_block, bool(self._lanes))
         self.origins = self.recipe.origins
 
@@ -62,6 +64,12 @@ class RecipeAdapter(DatasetAdapter):
 
     def prepare(self, state: State) -> None:
         self.recipe.prepare(state)
+
+    def count_samples(self, state: Callable[[], State]) -> int:
+        """Of an epoch, on all ranks together."""
+        if self._length is None:
+            raise TypeError("A stream has no len(): its rows are not counted ahead. with_length() gives it one.")
+        return self._length.of(self.recipe, state())
 
     def warn_at_start(self, state: State, lanes: list[int], reports: Reports) -> None:
         if message := MemoryPlan(self.recipe, state, lanes, max(1, self.settings.num_workers)).warning():

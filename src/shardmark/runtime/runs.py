@@ -50,6 +50,11 @@ class RunBuffer:
     def is_idle(self) -> bool:
         return not self._next_start
 
+    @property
+    def last_cursors(self) -> dict[int, LaneCursor]:
+        """Of the runs received, whether or not they were delivered."""
+        return self._received.cursors
+
     def get(self, lane: int, sample: int) -> Run:
         """The run in which a sample is, or would be if the lane went on."""
         key = lane, sample - sample % self._run

@@ -8,7 +8,6 @@ import queue
 import signal
 import socket
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import wait
@@ -21,8 +20,10 @@ from torch.utils.data._utils import worker as torch_worker
 from shardmark.distributed.wire import dumps
 from shardmark.pipeline.origins import CurrentRow
 from shardmark.pipeline.seeding import GlobalGenerators, reseed
+from shardmark.runtime.failure import Failure
 from shardmark.runtime.jobs import Work
 
+PING = "ping"  # a job that is its own result
 _OUTBOX_BYTES = 1 << 20  # small batches may queue up to this, beyond prefetch_factor, and leave together
 
 
@@ -42,12 +43,6 @@ class WorkerSetup:
 
     def __setstate__(self, data: bytes) -> None:
         vars(self).update(pickle.loads(data))
-
-
-@dataclass
-class Failure:
-    error: BaseException
-    traceback: str
 
 
 class WatchedWorkerInfo(torch_worker.WorkerInfo):
@@ -80,10 +75,10 @@ def main(index: int, setup: WorkerSetup, channel: socket.socket, current_row: to
         if setup.init:
             setup.init(index)
         for job in inbox:
-            for result in setup.work(job):
+            for result in [job] if job == PING else setup.work(job):
                 outbox.put(dumps(result))
     except Exception as error:
-        outbox.put(dumps(Failure(_portable(error), traceback.format_exc())))
+        outbox.put(dumps(Failure(error)))
         threading.Event().wait()  # until the loader has read it
 
 
@@ -148,14 +143,6 @@ class _Outbox:
                 self._unsent -= len(messages)
                 self._unsent_bytes -= len(data)
                 self._changed.notify()
-
-
-def _portable(error: Exception) -> BaseException:
-    try:
-        pickle.loads(dumps(error))
-    except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")
-    return error
 
 
 def _exit_with_parent() -> None:

@@ -15,14 +15,11 @@ from shardmark.distributed.wire import dumps
 from shardmark.errors import warn
 from shardmark.pipeline.origins import CODE_BYTES, CurrentRow
 from shardmark.runtime.adapter import DatasetAdapter
+from shardmark.runtime.failure import Failure
 from shardmark.runtime.reports import Reports
-from shardmark.runtime.worker import Failure, WorkerSetup, main
+from shardmark.runtime.worker import PING, WorkerSetup, main
 
 _MAX_DEATHS = 3  # in a row, with nothing delivered in between
-
-
-class WorkerTraceback(Exception):
-    pass
 
 
 class _Worker:
@@ -71,6 +68,13 @@ class WorkerPool:
         self._reports = reports
         self._persistent = persistent
 
+    def start(self) -> None:
+        """Start all workers now, and wait until their ``worker_init_fn`` has run."""
+        for worker in range(self.count):
+            self.submit(worker, PING)
+        for worker in range(self.count):
+            self.receive(worker, lambda: [PING])
+
     def submit(self, worker: int, job: Any) -> None:
         if worker not in self.running:
             self.running[worker] = _Worker(self._context, worker, self._setup, self._timeout)
@@ -85,7 +89,7 @@ class WorkerPool:
             for job in unfinished():
                 self.submit(worker, job)
         if isinstance(result, Failure):
-            raise result.error from WorkerTraceback(f"in worker {worker}:\n{result.traceback}")
+            result.throw()
         return result
 
     def release(self, is_idle: bool) -> None:

@@ -25,6 +25,7 @@ class ShuffleCursor(StageCursor, frozen=True):
 class Shuffle(Stage[ShuffleCursor]):
     start = ShuffleCursor(START, 0, 0)
     sets_gauge = True
+    keeps_count = True
 
     def __init__(self, parent: AnyNode, shuffling: Shuffling) -> None:
         super().__init__(parent, "shuffle(seed={}, buffer_size={}, spread={})".format(*shuffling))

@@ -27,6 +27,7 @@ class Tokenize(Stage[StageCursor]):
         super().__init__(parent, "")
         self.encoder = encoder_for(tokenizer, fast)
         self.column = column
+        self.keeps_count = not self.policy.skip
 
     def fingerprint(self) -> Fingerprint:
         self.encoder.refresh()

@@ -28,6 +28,7 @@ class Transform(Stage[TransformCursor]):
             settings += ", drop_last_batch"
         super().__init__(parent, f"{'filter' if call.filters else 'map'}({settings})")
         self.call = call
+        self.keeps_count = not (call.filters or call.batched or call.skips_errors or self.policy.skip)
         self.block_rows = _ROWS
         if call.batched:
             self.block_rows = max(0, call.batch_size or 0) or sys.maxsize

@@ -29,6 +29,7 @@ _SAMPLED_BYTES = 16 << 10
 class Listing:
     def __init__(self, locations: Sequence[Location], retry_seconds: float, cache: DiskCache | None) -> None:
         self.locations = locations
+        self.declared_rows: int | None = None  # of all these files, by the dataset card
         self._retry_seconds = retry_seconds
         self._cache = cache
         self._files: list[File] | None = None

@@ -1,0 +1,24 @@
+"""Where the releases of torch that we support differ."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d
+
+
+def store_of(group: Any) -> Any:
+    """The key-value store of a process group. Newer releases have a method for it."""
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return distributed_c10d._get_process_group_store(group)
+
+
+def device_setter() -> Callable[[], None] | None:
+    """What gives a new thread this one's device, or None without one. ``torch.accelerator`` came with 2.6."""
+    accelerator = getattr(torch, "accelerator", None)
+    if accelerator is not None and hasattr(accelerator, "set_device_index"):
+        is_available = accelerator.is_available()
+        return partial(accelerator.set_device_index, accelerator.current_device_index()) if is_available else None
+    return partial(torch.cuda.set_device, torch.cuda.current_device()) if torch.cuda.is_available() else None

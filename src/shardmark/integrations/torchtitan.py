@@ -1,0 +1,112 @@
+"""A dataloader for torchtitan's trainer and validator."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from shardmark.dataset import StatefulIterableDataset, as_recipe
+from shardmark.integrations import _needs
+from shardmark.loader.loader import StatefulDataLoader
+
+with _needs("torchtitan"):
+    from tokenizers import Tokenizer
+    from torchtitan.components.data.collators import TextCollator
+    from torchtitan.components.data.dataset import TextSequence
+    from torchtitan.components.data.loader import BaseDataLoader
+    from torchtitan.components.data.types import DatasetBuildContext
+    from torchtitan.components.tokenizer import HuggingFaceTokenizer
+
+__all__ = ["ResumableDataLoader"]
+
+
+class ResumableDataLoader(BaseDataLoader):
+    """Tokenizes and packs a stream of text, and resumes on any data-parallel degree.
+
+    Example:
+        ```python
+        config.dataloader = ResumableDataLoader.Config(
+            dataset=lambda: load_dataset(name, split="train", streaming=True).shuffle(seed=0)
+        )
+        ```
+
+    Attributes:
+        loader: The `StatefulDataLoader` within, for `stats()` and `provenance()`.
+    """
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(BaseDataLoader.Config):
+        """What torchtitan builds the loader from.
+
+        Attributes:
+            dataset: Returns a stream or a recipe of text, shuffled if it is to be.
+            column: The column with the text.
+            repeat: Whether to go on without end. torchtitan's validator sets it.
+            num_workers: Worker processes on each rank.
+        """
+
+        dataset: Callable[[], Any]
+        column: str = "text"
+        repeat: bool = True
+        num_workers: int = 0
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        dp_world_size: int,
+        dp_rank: int,
+        tokenizer: Any,
+        max_context_length: int,
+        num_tokens_per_microbatch: int,
+        **unused: Any,
+    ) -> None:
+        if config.max_num_documents is not None:
+            raise ValueError("ResumableDataLoader cannot limit the documents of a batch: leave max_num_documents out.")
+        seq_len = min(max_context_length, num_tokens_per_microbatch)
+        packed = _packed(as_recipe(config.dataset()), tokenizer, config.column, seq_len)
+        self.loader = StatefulDataLoader(
+            packed.repeat(None) if config.repeat else packed,
+            num_tokens_per_microbatch // seq_len,
+            num_workers=config.num_workers,
+            rank=dp_rank,
+            world_size=dp_world_size,
+        )
+        context = DatasetBuildContext(
+            tokenizer=tokenizer,
+            max_context_length=max_context_length,
+            num_tokens_per_microbatch=num_tokens_per_microbatch,
+            read_options=None,
+            num_mtp_layers=config.num_mtp_layers,
+        )
+        self._collate = TextCollator.Config().build(context=context)  # it pins memory, so it stays out of workers
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self.loader:
+            rows = zip(*(batch[name].numpy() for name in ("input_ids", "labels", "position_ids")))
+            yield self._collate([TextSequence(input_ids=ids, labels=labels, positions=at) for ids, labels, at in rows])
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.loader.load_state_dict(state_dict)
+
+    def close(self) -> None:
+        self.loader.close()
+
+
+def _packed(data: StatefulIterableDataset, tokenizer: Any, column: str, seq_len: int) -> StatefulIterableDataset:
+    """Each document between BOS and EOS, as torchtitan's own loader has it."""
+    encode: Any = partial(tokenizer.encode, add_bos=False, add_eos=False)
+    if type(tokenizer).encode is HuggingFaceTokenizer.encode:
+        encode = Tokenizer.from_str(tokenizer.tokenizer.to_str())  # in this form it can take the fast path
+        encode.post_processor = None
+    return data.tokenize(encode, column).pack(
+        seq_len,
+        position_ids=True,
+        shift=True,
+        columns=[],
+        bos_token_id=getattr(tokenizer, "bos_id", None),
+        eos_token_id=False if tokenizer.eos_id is None else tokenizer.eos_id,
+    )

@@ -1,0 +1,46 @@
+"""An exception as a value, so that it can leave a worker or take a batch's place in the order."""
+
+import pickle
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from torch.utils.data import get_worker_info
+
+from shardmark.distributed.wire import dumps
+
+
+class WorkerTraceback(Exception):
+    pass
+
+
+class Failure:
+    def __init__(self, error: Exception, worker_traceback: str = "") -> None:
+        self.error = error
+        self._worker_traceback = worker_traceback
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        info = get_worker_info()
+        lines = [f"in worker {info.id if info else '?'}:\n", *traceback.format_exception(self.error)]
+        return Failure, (_portable(self.error), "".join(lines))
+
+    def throw(self) -> NoReturn:
+        if self._worker_traceback:
+            raise self.error from WorkerTraceback(self._worker_traceback)
+        raise self.error
+
+
+def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The function's result, or its ``Failure``."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return Failure(error)
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        pickle.loads(dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return error
