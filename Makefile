@@ -84,7 +84,7 @@ endef
 .venv-bench/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip $(INSTALL) $(TORCH)
-	.venv-bench/bin/pip $(INSTALL) -e '.[fast]' transformers torchdata grain zephon psutil matplotlib \
+	.venv-bench/bin/pip $(INSTALL) -e '.[fast]' transformers torchdata grain zephon webdataset psutil matplotlib \
 		boto3 lightning-utilities obstore polars requests tifffile
 	.venv-bench/bin/pip $(INSTALL) --no-deps litdata
 	touch $@

@@ -73,11 +73,32 @@ def repeated(folder, source, times):
     return folder
 
 
+def build_distinct(folder, files=8):
+    """Text in which no line comes twice: the sources and documents of Python and of all installed packages."""
+    if (folder / f"part-{files - 1:03d}.parquet").exists():
+        return
+    roots = {Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")}
+    paths = sorted(path for root in roots for suffix in ("py", "h", "md", "rst") for path in root.rglob(f"*.{suffix}"))
+    seen, documents, text = set(), [], ""
+    for path in filter(Path.is_file, paths):
+        for line in path.read_text(errors="replace").splitlines():
+            line = " ".join(line.split())
+            if 20 < len(line) < 1000 and line not in seen:
+                seen.add(line)
+                text += line + "\n"
+            if len(text) > 1700 + len(documents) * 7919 % 3400:
+                documents.append({"id": len(documents), "text": text})
+                text = ""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(files):
+        table = pa.Table.from_pylist(documents[number::files])
+        pq.write_table(table, folder / f"part-{number:03d}.parquet", row_group_size=1000)
+
+
 def build_all(root):
     build(root / "parquet")
     build(root / "zstd", "jsonl.zst")
     build(root / "gzip", "jsonl.gz")
-    build(root / "short", count=1_000_000, size=200)
     repeated(root / "tenfold", root / "parquet", 10)
     (root / "classes").mkdir(exist_ok=True)
     for number in range(16):

@@ -65,7 +65,7 @@ def latency():
         rates = {0: [], 0.05: []}
         for seconds in [*rates] * 5:
             HUB.set(latency=seconds)
-            rates[seconds].append(in_child(rate, peers.shardmark, f"org/{name}", 2))
+            rates[seconds].append(in_child(rate, peers.shardmark, f"org/{name}", 2)[""])
         HUB.set(latency=0)
         quick, slow = map(statistics.median, rates.values())
         print(f"Two workers, {name}: {quick:,.0f} rows/s, and {slow:,.0f} with 50 ms a request ({slow / quick:.0%})")

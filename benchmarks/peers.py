@@ -1,46 +1,65 @@
-"""Each loader's pipeline. ``workers`` is 0, or 2 for its own way of using both cores."""
+"""Each loader's pipeline. ``workers`` is 0, or 2 for its own way of using both cores.
 
+All hold ``BUFFER`` rows in their shuffles together, however many lanes or workers they have.
+"""
+
+import io
 import json
 
 import corpus
+import msgspec
+import numpy as np
 import pyarrow.parquet as pq
 import torch
+import zstandard
 from datasets import load_dataset
+from isal import igzip
 from torchdata.stateful_dataloader import StatefulDataLoader as TorchdataLoader
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset
+from shardmark.stages.encoder import encoder_for
 
-BUFFER, BATCH, LENGTH = 10_000, 32, 2048
+BUFFER, BATCH, LENGTH, LANES = 8000, 32, 2048, 8
+IMAGE_BUFFER = 1600
+BUILDERS = {"parquet": "parquet", "tar": "webdataset"}
 
 
 def files(folder):
-    return sorted(str(path) for path in folder.glob("*part-*"))
+    return sorted(str(path) for path in folder.rglob("*part-*") if path.is_file())
 
 
 def stream(where):
     if isinstance(where, str):
         return load_dataset(where, split="train", streaming=True)
-    kind = "parquet" if files(where)[0].endswith("parquet") else "json"
+    kind = BUILDERS.get(files(where)[0].rpartition(".")[2], "json")
     return load_dataset(kind, data_files=files(where), split="train", streaming=True)
 
 
-def shardmark(where, workers, buffer=BUFFER, **options):
-    return StatefulDataLoader(stream(where).shuffle(seed=0, buffer_size=buffer), BATCH, num_workers=workers, **options)
+def shardmark(where, workers, buffer=BUFFER, change=lambda rows: rows, **options):
+    shuffled = stream(where).shuffle(seed=0, buffer_size=buffer // LANES)
+    return StatefulDataLoader(change(shuffled), BATCH, num_workers=workers, **options)
 
 
-def torchdata(where, workers, buffer=BUFFER):
-    return TorchdataLoader(stream(where).shuffle(seed=0, buffer_size=buffer), BATCH, num_workers=workers)
+def torchdata(where, workers, buffer=BUFFER, change=lambda rows: rows, **options):
+    shuffled = stream(where).shuffle(seed=0, buffer_size=buffer // max(1, workers))
+    return TorchdataLoader(change(shuffled), BATCH, num_workers=workers, **options)
 
 
-def arrow(folder, workers):
-    """No shuffle and no state: decoding to Python objects, and nothing else."""
+def bare(folder, workers):
+    """One thread that decodes to Python objects, with the fastest libraries. It has no shuffle, batches or state."""
+    decode = msgspec.json.Decoder().decode
     for path in files(folder):
-        yield from (batch.to_pydict() for batch in pq.ParquetFile(path).iter_batches(1000))
+        if path.endswith("parquet"):
+            yield from (batch.to_pydict() for batch in pq.ParquetFile(path).iter_batches(1000, use_threads=False))
+            continue
+        with igzip.open(path) if path.endswith("gz") else io.BufferedReader(zstandard.open(path), 1 << 20) as file:
+            while lines := file.readlines(1 << 20):
+                yield len(list(map(decode, lines)))
 
 
 def own_copy(folder, peer):
     """For the peers that write beside the files: LitData an index, and Zephon their decompressed form."""
-    return corpus.repeated(folder.with_name(f"{folder.name}-{peer}"), folder, 1)
+    return corpus.repeated(folder.with_name(f"{folder.name}-{peer}"), folder / "chunk0", 1)
 
 
 def litdata(folder, workers):
@@ -50,13 +69,9 @@ def litdata(folder, workers):
     links = own_copy(folder, "litdata")
     if not (links / "index.json").exists():
         litdata.index_parquet_dataset(str(links))
-    data = litdata.StreamingDataset(str(links), item_loader=ParquetLoader(low_memory=False), shuffle=True)
-    if not workers:
-        return litdata.StreamingDataLoader(data, batch_size=BATCH)
-    options = {"num_workers": workers, "multiprocessing_context": "spawn", "persistent_workers": True}
-    loader = litdata.StreamingDataLoader(data, batch_size=BATCH, **options)
-    sum(1 for _ in loader)  # it cannot fork, so its workers get an epoch in which to start
-    return loader
+    data = litdata.StreamingDataset(str(links), item_loader=ParquetLoader(), shuffle=True)  # within row groups
+    options = {"num_workers": workers, "multiprocessing_context": "spawn"} if workers else {}  # it cannot fork
+    return litdata.StreamingDataLoader(data, batch_size=BATCH, **options)
 
 
 def grain(folder, workers):
@@ -66,7 +81,7 @@ def grain(folder, workers):
     flags.FLAGS.mark_as_parsed()
     parts = grain.MapDataset.source(files(folder)).shuffle(0).map(grain.experimental.ParquetIterDataset)
     rows = grain.experimental.InterleaveIterDataset(parts, cycle_length=4 // max(1, workers))
-    rows = grain.experimental.WindowShuffleIterDataset(rows, window_size=BUFFER, seed=0)
+    rows = grain.experimental.WindowShuffleIterDataset(rows, window_size=BUFFER // max(1, workers), seed=0)
     batches = rows.batch(BATCH, batch_fn=torch.utils.data.default_collate)
     return batches.mp_prefetch(grain.MultiprocessingOptions(workers)) if workers else batches
 
@@ -82,29 +97,47 @@ def zephon(folder, workers):
     return ({"id": [record.payload["id"] for record in batch.records]} for batch in pipeline)
 
 
+def count_images(rows):
+    """Decoding is lazy, so a decoded image is asked for its pixels."""
+    return len([row["jpg"].load() if hasattr(row["jpg"], "load") else row["jpg"] for row in rows])
+
+
+def images(loader, folder, workers, decodes):
+    if loader != "webdataset":
+        make = {"shardmark": shardmark, "torchdata": torchdata}[loader]
+        return make(folder, workers, IMAGE_BUFFER, lambda rows: rows.decode(decodes), collate_fn=count_images)
+    import webdataset
+
+    rows = webdataset.WebDataset(files(folder), shardshuffle=100, seed=0)
+    rows = rows.shuffle(IMAGE_BUFFER // max(1, workers), initial=IMAGE_BUFFER // max(1, workers))
+    return torch.utils.data.DataLoader(
+        rows.decode("pil") if decodes else rows, BATCH, num_workers=workers, collate_fn=count_images
+    )
+
+
 def shardmark_packed(where, tokenizer, fast=True):
-    data = StatefulIterableDataset(stream(where)).shuffle(0, BUFFER).tokenize(tokenizer, fast=fast).pack(LENGTH)
-    return StatefulDataLoader(data, 8, num_workers=2)
+    data = StatefulIterableDataset(stream(where)).shuffle(0, BUFFER // LANES).tokenize(tokenizer, fast=fast)
+    return StatefulDataLoader(data.pack(LENGTH), 8, num_workers=2)
 
 
-def torchdata_packed(where, tokenizer):
+def torchdata_packed(where, tokenizer, fast=False):
+    """``fast`` gives it the encoder that shardmark uses."""
+
+    def with_tokenizer(texts):
+        documents = tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]
+        return torch.tensor([token for ids in documents for token in (*ids, tokenizer.eos_token_id)])
+
+    def with_fastokens(texts):
+        ids, offsets = encoder.encode(texts)
+        return torch.from_numpy(np.insert(ids, offsets[1:], tokenizer.eos_token_id).astype(np.int64))
+
     def pack(batch):
-        documents = tokenizer(batch["text"], return_attention_mask=False, verbose=False)["input_ids"]
-        flat = torch.tensor([token for ids in documents for token in (*ids, tokenizer.eos_token_id)])
+        flat = (with_fastokens if fast else with_tokenizer)(batch["text"])
         return {"input_ids": list(flat[: len(flat) // LENGTH * LENGTH].view(-1, LENGTH))}
 
-    packed = stream(where).shuffle(seed=0, buffer_size=BUFFER).map(pack, batched=True, remove_columns=["id", "text"])
-    return TorchdataLoader(packed, 8, num_workers=2)
-
-
-def bare_tokenizer(folder, tokenizer):
-    """On text that is already in memory, with the tokenizer's own threads on both cores."""
-    texts = pq.read_table(files(folder)[0])["text"].to_pylist()
-    encoded = (
-        tokenizer(texts[at : at + 1000], return_attention_mask=False, verbose=False)
-        for at in range(0, len(texts), 1000)
-    )
-    return (sum(map(len, each["input_ids"])) for each in encoded)
+    encoder = encoder_for(tokenizer, fast=True) if fast else None
+    shuffled = stream(where).shuffle(seed=0, buffer_size=BUFFER // 2)
+    return TorchdataLoader(shuffled.map(pack, batched=True, remove_columns=["id", "text"]), 8, num_workers=2)
 
 
 def describe(row):
@@ -118,7 +151,5 @@ def collate(rows):
 
 def mapped(loader, where, workers):
     """The user's own stream, row-wise function and collator, in either loader."""
-    source = stream(where).shuffle(seed=0, buffer_size=BUFFER).map(describe)
-    return {"shardmark": StatefulDataLoader, "torchdata": TorchdataLoader}[loader](
-        source, BATCH, num_workers=workers, collate_fn=collate
-    )
+    make = {"shardmark": shardmark, "torchdata": torchdata}[loader]
+    return make(where, workers, change=lambda rows: rows.map(describe), collate_fn=collate)

@@ -15,9 +15,10 @@ import tarfile
 import threading
 import time
 import warnings
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 from loopback import ROOT, Loopback, in_child
 
@@ -26,61 +27,74 @@ HUB = Loopback() if __name__ == "__main__" else None  # Grain's workers import t
 import corpus  # noqa: E402
 import peers  # noqa: E402
 import psutil  # noqa: E402
+import shapes  # noqa: E402
 from huggingface_hub import snapshot_download  # noqa: E402
 from transformers import AutoTokenizer  # noqa: E402
 
 DATA = ROOT / "org"
-SECONDS = 6  # after which a slow pipeline is stopped
-FORMATS = {
-    "parquet": "parquet",
-    "zstd": "zstd JSON Lines",
-    "gzip": "gzip JSON Lines",
-    "short": "parquet, 200-byte rows",
-}
-OTHERS = {"litdata": "LitData", "grain": "Grain", "zephon": "Zephon"}
+PARQUET = DATA / "speed-parquet"
+SECONDS = 3  # of the steady rate, at least
+FORMATS = {"parquet": "parquet", "zstd": "zstd JSON Lines", "gzip": "gzip JSON Lines"}
+MORE_ROWS = {"hub": "parquet, loopback Hub with 50 ms", "images": "image shards", "decoded": "image shards, decoded"}
+OTHERS = {"litdata": "LitData", "grain": "Grain", "zephon": "Zephon", "webdataset": "webdataset"}
+TOKENIZERS = {"GPT-2": "openai-community/gpt2", "Llama 3": "HuggingFaceTB/SmolLM3-3B"}  # which has Llama 3's
 
 
-def rate(make, *args):
-    """Rows or tokens a second, from ``iter()`` on. A pipeline that is stopped early gets its second half's rate."""
-    batches = make(*args)
-    total, half, began = 0, None, time.perf_counter()
-    for batch in batches:
-        total += batch if isinstance(batch, int) else len(batch["id"]) if "id" in batch else batch["input_ids"].numel()
-        now = time.perf_counter()
-        if half and now - half[0] > SECONDS / 2:
-            return (total - half[1]) / (now - half[0])
-        if not half and now - began > SECONDS / 2:
-            half = now, total
-    return total / (time.perf_counter() - began)
+def size_of(batch):
+    return batch if isinstance(batch, int) else len(batch["id"]) if "id" in batch else batch["input_ids"].numel()
 
 
-def first_batch(folder, steps):
-    """Milliseconds, from a state after so many steps."""
-    state = in_child(state_at, folder, steps) if steps else None
-    loader = peers.shardmark(folder, 0)
+def rate(make, *args, buffer=peers.BUFFER):
+    """The seconds to the first batch, and the steady rate: over whole buffers, from when three are out."""
+    loader = make(*args)
     began = time.perf_counter()
-    loader.load_state_dict(state) if state else None
-    next(batches := iter(loader))
-    seconds = time.perf_counter() - began
-    batches.close()
-    return 1000 * seconds
+    sizes = map(size_of, loader)
+    total = next(sizes)
+    first = time.perf_counter() - began
+    while total < 3 * buffer:
+        total += next(sizes)
+    total, goal, began = 0, buffer, time.perf_counter()
+    for size in sizes:
+        total += size
+        if total >= goal:
+            if time.perf_counter() - began > SECONDS:
+                break
+            goal += buffer
+    return {"": total / (time.perf_counter() - began), " first": 1000 * first}
 
 
-def state_at(folder, steps):
-    loader = peers.shardmark(folder, 0)
+def from_hub(name, workers):
+    HUB.set(latency=0)
+    loader = getattr(peers, name)("org/speed-parquet", workers)
+    HUB.set(latency=0.05)
+    return rate(lambda: loader)
+
+
+def first_batch(steps):
+    """Milliseconds, from a state after so many steps."""
+    state = in_child(state_at, steps)
+    loader = peers.shardmark(PARQUET, 0)
+    began = time.perf_counter()
+    loader.load_state_dict(state)
+    next(iter(loader))
+    return {"": 1000 * (time.perf_counter() - began)}
+
+
+def state_at(steps):
+    loader = peers.shardmark(PARQUET, 0)
     sum(1 for _ in islice(loader, steps))
     return loader.state_dict()
 
 
 def share_of_time(method):
     """The part of a run that goes to one call after every step. Two whole runs differ by more than that."""
-    loader, spent = peers.shardmark(DATA / "parquet", 0), 0
+    loader, spent = peers.shardmark(PARQUET, 0), 0
     began = time.perf_counter()
-    for _ in loader:
+    for _ in islice(loader, 4000):
         spent -= time.perf_counter()
         getattr(loader, method)()
         spent += time.perf_counter()
-    return 100 * spent / (time.perf_counter() - began)
+    return {"": 100 * spent / (time.perf_counter() - began)}
 
 
 def peak_memory(make, *args):
@@ -98,47 +112,37 @@ def peak_memory(make, *args):
     return (peak - before) / 1e6
 
 
-def classes(name):
-    batches = getattr(peers, name)(DATA / "classes", 0, 1000)
-    return statistics.mean(len(set(batch["id"].tolist())) for batch in batches)
+def memory(name):
+    return {"": peak_memory(lambda: islice(getattr(peers, name)(PARQUET, 0), 2000))}
 
 
 def tokens(name, make, *args):
+    """Within one pass over text in which no line repeats. A buffer here is what two batched maps make at a time."""
     wanted = ["tokenizer*", "config.json", "vocab.*", "merges.txt"]
     tokenizer = AutoTokenizer.from_pretrained(snapshot_download(name, endpoint=HUB.real_hub, allow_patterns=wanted))
-    return rate(make, DATA / "parquet", tokenizer, *args)
-
-
-def without_fastokens(*args):
-    sys.modules["fastokens"] = None
-    return tokens(*args)
+    return rate(make, DATA / "distinct", tokenizer, *args, buffer=1_600_000)
 
 
 def cases():
+    """Each gives some figures, by the ending of their names."""
     found = {}
-    for kind in [*FORMATS, "hub"]:
-        where = "org/parquet" if kind == "hub" else DATA / kind
-        others = [] if kind == "hub" else list(OTHERS) if kind in ("parquet", "short") else ["zephon"]
-        for name in ("shardmark", "torchdata", *others):
-            # A peer's second setting is tried on the main corpus; where it is far slower there, only there.
-            settings = (0, 2) if kind == "parquet" or name in ("shardmark", "torchdata", "grain") else (0,)
-            found |= {f"{kind} {name} {w}": partial(rate, getattr(peers, name), where, w) for w in settings}
-    found["parquet arrow"] = partial(rate, peers.arrow, DATA / "parquet", 0)
-    for label, name in (("gpt2", "openai-community/gpt2"), ("smol", "HuggingFaceTB/SmolLM2-135M-Instruct")):
-        found |= {
-            f"{label} {who}": partial(tokens, name, getattr(peers, f"{who}_packed"))
-            for who in ("shardmark", "torchdata")
-        }
-    found["slow shardmark"] = partial(without_fastokens, "openai-community/gpt2", peers.shardmark_packed)
-    found["slow bare"] = partial(tokens, "openai-community/gpt2", peers.bare_tokenizer)
-    for name in ("shardmark", "torchdata"):
-        found |= {f"map {name} {w}": partial(rate, peers.mapped, name, DATA / "parquet", w) for w in (0, 2)}
-        found[f"classes {name}"] = partial(classes, name)
-    found["memory shardmark"] = partial(peak_memory, peers.shardmark, DATA / "parquet", 0)
-    found["memory torchdata"] = partial(peak_memory, peers.torchdata, DATA / "parquet", 0, 8 * peers.BUFFER)
-    for name, steps in (("parquet", 2812), ("tenfold", 28_125)):
-        found[f"fresh {name}"] = partial(first_batch, DATA / name, 0)
-        found[f"late {name}"] = partial(first_batch, DATA / name, steps)
+    for kind in FORMATS:
+        names = ["shardmark", "torchdata", *(["litdata", "grain"] if kind == "parquet" else []), "zephon"]
+        for name, workers in [*product(names, (0, 2)), ("bare", 0)]:
+            found[f"{kind} {name} {workers}"] = partial(rate, getattr(peers, name), DATA / f"speed-{kind}", workers)
+    for name, workers in product(("shardmark", "torchdata"), (0, 2)):
+        found[f"hub {name} {workers}"] = partial(from_hub, name, workers)
+        found[f"map {name} {workers}"] = partial(rate, peers.mapped, name, PARQUET, workers)
+    for name, workers, decodes in product(("shardmark", "torchdata", "webdataset"), (0, 2), (False, True)):
+        arguments = peers.images, name, DATA / "speed-images", workers, decodes
+        found[f"{'decoded' if decodes else 'images'} {name} {workers}"] = partial(
+            rate, *arguments, buffer=peers.IMAGE_BUFFER
+        )
+    for (label, tokenizer), name in product(TOKENIZERS.items(), ("shardmark", "torchdata")):
+        for encoder, fast in (("fastokens", True), ("own", False)):
+            found[f"{label} {name} {encoder}"] = partial(tokens, tokenizer, getattr(peers, f"{name}_packed"), fast)
+    found |= {f"memory {name}": partial(memory, name) for name in ("shardmark", "torchdata")}
+    found["resume shardmark"] = partial(first_batch, 20_000)
     return found | {method: partial(share_of_time, method) for method in ("state_dict", "provenance")}
 
 
@@ -165,20 +169,23 @@ def compare_commits(cases, commit, repeats):
     folders = ROOT.parent.parent / "src", unpack(commit)
     print(f"| Case | This tree | {commit} | Ratio |\n|---|---|---|---|")
     for name, case in cases.items():
-        if not any(peer in name for peer in ("torchdata", "arrow", "bare", *OTHERS)):
+        if not any(peer in name for peer in ("torchdata", "bare", *OTHERS)):
             samples = {folder: [] for folder in folders}
             for number in range(repeats):
                 for folder in folders[:: (-1) ** number]:  # each goes first in turn, since that pays for fresh memory
-                    samples[folder].append(in_child(with_source, folder, case))
+                    samples[folder].append(in_child(with_source, folder, case)[""])
             ours, theirs = map(statistics.median, samples.values())
             print(f"| {name} | {ours:,.1f} | {theirs:,.1f} | {ours / theirs:.2f}x |", flush=True)
 
 
 def report(samples):
     def best(*prefixes):
-        return max(
-            (key for key in samples if key.startswith(prefixes)), key=lambda key: statistics.median(samples[key])
+        keys = (
+            key
+            for key in samples
+            if key.startswith(prefixes) and key.endswith("first") == prefixes[0].endswith("first")
         )
+        return max(keys, key=lambda key: statistics.median(samples[key]))
 
     def shown(key):
         values = samples[key]
@@ -194,18 +201,22 @@ def report(samples):
             print(f"| {title} | {shown(ours)} | {shown(theirs)} | {ratio:.2f}x |")
 
     print("| Measure | shardmark | Against | Ratio |\n|---|---|---|---|")
-    compare("Shuffled rows/s, no workers", "parquet shardmark 0", "parquet torchdata 0")
-    compare("Shuffled rows/s, 2 workers", "parquet shardmark 2", "parquet torchdata 2")
-    compare("Our best rows/s, against pyarrow alone", "parquet shardmark", "parquet arrow")
-    compare("Packed GPT-2 tokens/s", "gpt2 shardmark", "gpt2 torchdata")
-    compare("Packed SmolLM2 tokens/s", "smol shardmark", "smol torchdata")
-    compare("Packed GPT-2 tokens/s without fastokens, against the bare tokenizer", "slow shardmark", "slow bare")
+    compare("Shuffled parquet rows/s, no workers", "parquet shardmark 0", "parquet torchdata 0")
+    compare("The same with 2 workers", "parquet shardmark 2", "parquet torchdata 2")
+    for kind, title in FORMATS.items():
+        compare(f"Our best on {title}, against one thread that only decodes", f"{kind} shardmark", f"{kind} bare")
     compare("Rows/s with the user's `map` and collator, no workers", "map shardmark 0", "map torchdata 0")
-    compare("Rows/s with the user's `map` and collator, 2 workers", "map shardmark 2", "map torchdata 2")
-    compare("First batch after a resume at 90% (ms), against a fresh start", "late parquet", "fresh parquet")
-    compare("The same at ten times the data", "late tenfold", "fresh tenfold")
-    compare("Peak memory above the start (MB), 80,000 rows buffered", "memory shardmark", "memory torchdata")
-    compare("Classes in a batch of 32, of 16 sorted ones", "classes shardmark", "classes torchdata")
+    compare("The same with 2 workers", "map shardmark 2", "map torchdata 2")
+    for label in TOKENIZERS:
+        compare(f"Packed {label} tokens/s", f"{label} shardmark fastokens", f"{label} torchdata own")
+        compare("The same, both with fastokens", f"{label} shardmark fastokens", f"{label} torchdata fastokens")
+        compare("The same, both with the tokenizer itself", f"{label} shardmark own", f"{label} torchdata own")
+    for kind, title in (FORMATS | {"hub": "the loopback Hub"}).items():
+        compare(f"First batch (ms), {title}", f"{kind} shardmark 0 first", f"{kind} torchdata 0 first")
+    compare(
+        "First batch after 20,000 steps and a resume (ms), against a fresh start", "resume", "parquet shardmark 0 first"
+    )
+    compare("Peak memory above the start (MB)", "memory shardmark", "memory torchdata")
     for method in filter(samples.get, ("state_dict", "provenance")):
         print(f"| `{method}()` after every step (% of the time) | {shown(method)} | | |")
 
@@ -213,7 +224,7 @@ def report(samples):
     print(f"\n| Best rows/s | {' | '.join(names.values())} | Ratio to the fastest peer |")
     print("|---" * (len(names) + 2) + "|")
     bars = {}
-    for kind, title in (FORMATS | {"hub": "parquet, loopback Hub"}).items():
+    for kind, title in (FORMATS | MORE_ROWS).items():
         keys = {name: best(f"{kind} {name}") for name in names if any(k.startswith(f"{kind} {name}") for k in samples)}
         if len(keys) > 1 and "shardmark" in keys:
             bars[title] = {names[name]: statistics.median(samples[key]) for name, key in keys.items()}
@@ -230,7 +241,7 @@ def chart(bars, path):
     figure, axes = plt.subplots(len(bars), figsize=(7, 7), height_ratios=heights, layout="constrained")
     for axis, (title, rates) in zip(axes, bars.items()):
         drawn = axis.barh(list(rates), [each / 1000 for each in rates.values()], color=["#1f6feb", *["#9aa4b0"] * 4])
-        axis.bar_label(drawn, fmt="%.0fk", padding=3)
+        axis.bar_label(drawn, fmt="%.1fk", padding=3)
         axis.set_title(title, loc="left", fontsize=10, fontweight="bold")
         axis.set(xticks=[], xlim=(0, max(rates.values()) / 900))
         axis.invert_yaxis()
@@ -247,19 +258,23 @@ def main():
     parser.add_argument("--against", metavar="COMMIT", help="compare with that commit, and not with the peers")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    in_child(corpus.build_all, DATA)
+    for shape in shapes.SPEED_SHAPES:
+        in_child(shapes.build, DATA, shape)
+    in_child(corpus.build_distinct, DATA / "distinct")
     chosen = {name: case for name, case in cases().items() if any(text in name for text in args.only)}
     if args.against:
         compare_commits(chosen, args.against, args.repeats)
         return
-    samples = {name: [] for name in chosen}
+    samples = defaultdict(list)
     for _ in range(args.repeats):  # in rounds, so that a slow minute of the machine hits every case alike
         for name, case in chosen.items():
-            samples[name].append(in_child(case))
-            print(f"{name}: {samples[name][-1]:,.1f}", file=sys.stderr, flush=True)
+            figures = in_child(case)
+            for ending, figure in figures.items():
+                samples[name + ending].append(figure)
+            print(f"{name}: {', '.join(f'{each:,.1f}' for each in figures.values())}", file=sys.stderr, flush=True)
     (ROOT / "speed.json").write_text(json.dumps(samples))
     print(f"{os.cpu_count()} cores; the median of {args.repeats} runs, with the lowest and highest.\n")
-    bars = report(samples)
+    bars = report(dict(samples))
     if args.chart:
         chart(bars, args.chart)
 

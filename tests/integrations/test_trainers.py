@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import suppress
 
 import pytest
 import torch
@@ -41,7 +42,15 @@ def model(vocabulary=1000):
 def warm(tmp_path_factory):
     """What the frameworks set up on first use, so that not every forked rank does it again."""
     model().save_pretrained(tmp_path_factory.mktemp("model"))
-    __import__("s3fs")
+    with suppress(ImportError):
+        __import__("s3fs")
+
+
+@pytest.fixture(autouse=True)
+def own_checkpoints(monkeypatch):
+    """On torch 2.5, transformers resumes no checkpoint, lest it be a stranger's. These tests write their own."""
+    if torch.__version__ < "2.6":
+        monkeypatch.setattr("transformers.trainer.check_torch_load_is_safe", lambda: None)
 
 
 def example(row):

@@ -77,8 +77,8 @@ def test_torchs_arguments_work_as_in_torch(tmp_path):
         {"in_order": False},
     ]:
         for data in (table, table.to_iterable_dataset(), Counting(10)):
-            ours = recipe_of(data)
-            assert take(StatefulDataLoader(ours, **options)) == take(DataLoader(data, **options))
+            ours, theirs = recipe_of(data), {} if "in_order" in options else options  # torch 2.5 lacks it
+            assert take(StatefulDataLoader(ours, **options)) == take(DataLoader(data, **theirs))
     for options in [{"sampler": [0]}, {"batch_sampler": [[0]]}, {"prefetch_factor": 2}, {"num_workers": -1}]:
         with pytest.raises(ValueError, match=next(iter(options))):
             StatefulDataLoader(recipe(write(tmp_path, [3])), **options)

@@ -72,7 +72,9 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         is_stream = isinstance(dataset, datasets.IterableDataset | StatefulIterableDataset)
         if is_stream:
             dataset = as_recipe(dataset).shuffle(self._seed) if shuffle else as_recipe(dataset)
+        in_order = kwargs.pop("in_order", True)  # torch 2.5 lacks it. Our batches are always in order.
         super().__init__(dataset, batch_size, None if is_stream else shuffle, *args, **kwargs)
+        self.in_order = in_order
         if not is_stream and not seed and not generator:
             warn_of_own_generator(self)
         implied_rank = dataset._rank if is_stream else sampler_rank(self)
