@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import pytest
 import torch
+import transformers
 import trl
 from support import Tally, ids, on_ranks, plain, prose, recipe, stream, weights, write
 from transformers import (
@@ -51,6 +52,9 @@ def own_checkpoints(monkeypatch):
     """On torch 2.5, transformers resumes no checkpoint, lest it be a stranger's. These tests write their own."""
     if torch.__version__ < "2.6":
         monkeypatch.setattr("transformers.trainer.check_torch_load_is_safe", lambda: None)
+    if transformers.__version__.startswith("4."):  # on several CPU processes it loads to "cpu:0", which torch refuses
+        on_cpu = (99, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None)
+        monkeypatch.setattr(torch.serialization, "_package_registry", [*torch.serialization._package_registry, on_cpu])
 
 
 def example(row):

@@ -15,7 +15,7 @@ from support import ids, noise, recipe, resumed, saved, take, write
 from torch_datasets import Augmented, Counting
 
 from shardmark import DataError, StatefulDataLoader
-from shardmark.readers.lines import Lines
+from shardmark.readers import lines
 
 
 def workers(loader):
@@ -145,19 +145,19 @@ class Texts(list):
         return [self[index] for index in indices]
 
 
-def test_a_fork_while_another_loader_splits_lines_does_not_deadlock(tmp_path):
+def test_a_fork_while_another_loader_splits_lines_does_not_deadlock(tmp_path, monkeypatch):
     """A thread is held in the middle of finding the lines of a piece while the workers are forked."""
     is_inside, may_leave = threading.Event(), threading.Event()
 
-    class Slow(bytes):
-        def endswith(self, *args):
+    def slow(data, split=lines.split_lines):
+        if b"other" in data:
             is_inside.set()
             may_leave.wait()
-            return super().endswith(*args)
+        return split(data)
 
-    held = Lines(b"")
-    vars(held).update({name: Slow(b"{}\n") for name, value in vars(held).items() if value == b""})
-    thread = threading.Thread(target=len, args=(held,))
+    monkeypatch.setattr(lines, "split_lines", slow)
+    other = recipe(write(tmp_path / "other", [9], "jsonl", make=lambda number: {"id": number, "text": "other"}))
+    thread = threading.Thread(target=take, args=(StatefulDataLoader(other),))
     thread.start()
     try:
         assert is_inside.wait(10)

@@ -32,6 +32,8 @@ class Epochs:
     # Before 5.26, transformers resumes by building a loader from these attributes, and dropping its first batches.
 
     batch_size = None
+    drop_last = False
+    prefetch_factor = None
     collate_fn = staticmethod(lambda batch: batch)
     generator = torch.Generator()
 

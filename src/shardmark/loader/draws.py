@@ -14,7 +14,8 @@ from shardmark.checkpoint.cursor import Cursor
 from shardmark.loader import own_state
 from shardmark.loader.adapter import seed_shuffling
 from shardmark.order.seeds import derive_seed, permutation
-from shardmark.pipeline.seeding import PrivateGenerators, reseed
+from shardmark.pipeline.global_generators import reseed
+from shardmark.pipeline.seeding import PrivateGenerators
 
 _CHUNK = 4096  # draws are made under one seed
 _END = object()

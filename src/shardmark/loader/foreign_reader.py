@@ -14,7 +14,8 @@ from shardmark.errors import StateMismatchError
 from shardmark.loader import own_state
 from shardmark.loader.adapter import seed_shuffling
 from shardmark.order.seeds import derive_seed
-from shardmark.pipeline.seeding import reseed, seeded
+from shardmark.pipeline.global_generators import reseed
+from shardmark.pipeline.seeding import seeded
 from shardmark.runtime.collate import Collator
 from shardmark.runtime.failure import Failure, attempt
 from shardmark.runtime.jobs import Job, Run

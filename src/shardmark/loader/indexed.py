@@ -24,8 +24,9 @@ from shardmark.loader.draws import OWNERS, Draws, SamplerCursor, first_cursor
 from shardmark.order.seeds import derive_seed
 from shardmark.order.sequence import Piece
 from shardmark.order.topology import batches_in_order
+from shardmark.pipeline.global_generators import reseed
 from shardmark.pipeline.origins import NOWHERE, CurrentRow
-from shardmark.pipeline.seeding import reseed, seeded
+from shardmark.pipeline.seeding import seeded
 from shardmark.runtime.adapter import Iteration, Settings, Step
 from shardmark.runtime.collate import Collator
 from shardmark.runtime.failure import Failure, attempt

@@ -44,10 +44,10 @@ class Caster:
         names = list(self._types)
         if not names:
             return [{} for _ in rows]
-        stored = [[row.get(name) for row in rows] for name in names]
+        stored = [list(map(operator.methodcaller("get", name), rows)) for name in names]
         cast = list(map(self._cast_values, names, stored))
         unchanged = all(map(operator.is_, cast, stored))
-        if unchanged and all(list(row) == names for row in rows):
+        if unchanged and set(map(tuple, rows)) <= {tuple(names)}:
             return rows
         return [dict(zip(names, values)) for values in zip(*cast)]
 

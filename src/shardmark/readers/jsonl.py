@@ -6,9 +6,10 @@ Each line is parsed and cast by itself, so no value depends on where reading beg
 import codecs
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -75,6 +76,7 @@ class JsonLinesReader(Reader[LineCursor | int]):
         self._has_features = stream.features is not None
         self._has_inferred = False
         self._piece_bytes = PIECE_BYTES  # of a plain file
+        self._casters: dict[tuple[str, ...], Caster] = {}  # by the columns that are wanted
         self._line_based: dict[int, bool] = {}
         self._line_ends: dict[int, dict[int, int]] = {}  # for each file, how many lie in front of some offsets
 
@@ -131,7 +133,7 @@ class JsonLinesReader(Reader[LineCursor | int]):
         file = self.files[reading.span.file]
         for piece in lines.read_plain(file, 0, file.size, reading.retrier):
             if line < len(piece.lines):
-                return seen, piece.start + int(piece.lines.starts[line])
+                return seen, piece.start + sum(map(len, piece.lines[:line]))
             line -= len(piece.lines)
         raise FetchError("it has changed while it was read", file.name)
 
@@ -214,7 +216,7 @@ class JsonLinesReader(Reader[LineCursor | int]):
         for index in range(start * count // FULL, count):
             anchor, end = (first + (stop - first) * edge // count for edge in (index, index + 1))
             code = reading.first_code(anchor)
-            found, skips = lines.LineRange(lines.Lines(b""), end, end), []
+            found, skips = lines.LineRange([], end, end), []
             try:
                 for each in lines.read_plain(self.files[reading.span.file], anchor, end, reading.retrier):
                     found = each
@@ -253,41 +255,45 @@ class JsonLinesReader(Reader[LineCursor | int]):
         first_byte: int | None,
         indices: NDArray[np.intp] | None,
     ) -> Block:
-        picked = found.without_empty(np.arange(len(found)) if indices is None else indices)
-        return self._parse(reading, found, picked, first_code, first_byte)
+        """Some of these lines as rows. ``first_byte`` is where the lines begin, if the file is plain."""
+        picked: Sequence[int] = range(len(found)) if indices is None else indices.tolist()
+        if b"\n" in found or b"\r\n" in found:  # of which a small file can have millions
+            picked = [index for index in picked if found[index] not in (b"\n", b"\r\n")]
+        caster = self._caster(reading.lane.wants)
+        cast = caster.rows if caster else list
+        block = Block([], [], features=caster.features if caster else None)
+        try:
+            parsed = list(map(_decode, map(found.__getitem__, picked)))
+            block.data, block.tags = cast(parsed), list(map(first_code.__add__, picked))
+        except Exception:  # some line is blank, odd or bad, so go through them one by one
+            parsed, starts = [], list(accumulate(map(len, found), initial=first_byte or 0))
+            for index in picked:
+                try:
+                    if line := found[index].removeprefix(codecs.BOM_UTF8).strip():
+                        rows = _parse_leniently(line)
+                        parsed += rows
+                        block.data += [cast([row])[0] for row in rows]
+                        block.tags += [first_code + index] * len(rows)
+                except Exception as error:
+                    offset = None if first_byte is None else starts[index]
+                    bad_line = _bad_line(reading.lane, error, first_code + index, offset)
+                    block.skips += (self.policy.reject(bad_line, reading.lane.branch),)
+        if self._features and block.data is not parsed:
+            reading.warn_of_extra_fields(set().union(*parsed) - self._features.keys())
+        return block
+
+    def _caster(self, wants: Callable[[str], bool]) -> Caster | None:
+        if not self._features:
+            return None
+        wanted = tuple(filter(wants, self._features))
+        if wanted not in self._casters:
+            self._casters[wanted] = Caster(self._features, wants)
+        return self._casters[wanted]
 
     def _byte_range(self, reading: Reading) -> tuple[int, int]:
         bounds, size = reading.bounds, self.files[reading.span.file].size
         own = reading.span.cut((size if bounds.stop is None else bounds.stop) - bounds.start)
         return bounds.start + own.start, bounds.start + own.stop
-
-    def _parse(
-        self, reading: Reading, found: lines.Lines, picked: NDArray[np.intp], first_code: int, first_byte: int | None
-    ) -> Block:
-        """Some of these lines as rows. ``first_byte`` is where the lines begin, if the file is plain."""
-        texts, codes = found.pick(picked), [first_code + index for index in picked.tolist()]
-        caster = Caster(self._features, reading.lane.wants) if self._features else None
-        cast = caster.rows if caster else list
-        block = Block([], [], features=caster.features if caster else None)
-        try:
-            parsed = list(map(_decode, texts))
-            block.data, block.tags = cast(parsed), list(codes)
-        except Exception:  # some line is blank, odd or bad, so go through them one by one
-            parsed = []
-            for index, text, code in zip(picked, texts, codes):
-                try:
-                    if line := text.removeprefix(codecs.BOM_UTF8).strip():
-                        rows = _parse_leniently(line)
-                        parsed += rows
-                        block.data += [cast([row])[0] for row in rows]
-                        block.tags += [code] * len(rows)
-                except Exception as error:
-                    offset = None if first_byte is None else first_byte + int(found.starts[index])
-                    bad_line = _bad_line(reading.lane, error, code, offset)
-                    block.skips += (self.policy.reject(bad_line, reading.lane.branch),)
-        if self._features:
-            reading.warn_of_extra_fields(set().union(*parsed) - self._features.keys())
-        return block
 
     def _seeks(self, file: int, retrier: Retrier | None = None) -> bool:
         return not self.files[file].codec and self._has_lines(file, retrier or self.retrier())

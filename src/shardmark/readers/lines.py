@@ -1,10 +1,12 @@
 """Whole lines from a file: by byte range if it is plain, front to back if it is compressed."""
 
+import io
+from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardmark.errors import DataError, summary
 from shardmark.readers.reader import PIECE_BYTES
@@ -18,7 +20,7 @@ MAX_ROW_BYTES = 256 << 20
 CHUNK_BYTES = 512 << 10
 """Of a fine chunk. It is less than a piece, since a decompressor and a request wait beside each chunk."""
 CHUNK_LINES = 2048
-_STEP_BYTES = 128 << 10  # the most that is lost in front of a fault in a compressed stream
+_STEP_BYTES = 128 << 10  # decompressed at a time, or a fine chunk. At most that is lost in front of a fault.
 
 
 class LineTooLong(Exception):
@@ -26,34 +28,8 @@ class LineTooLong(Exception):
         return f"a line is longer than the limit of {MAX_ROW_BYTES >> 20} MB"
 
 
-class Lines:
-    """The lines in some bytes. They are found when a lane first needs them, so passing over them costs little."""
-
-    def __init__(self, data: bytes) -> None:
-        self.data = data
-        self._starts: NDArray[np.intp] | None = None
-
-    @property
-    def starts(self) -> NDArray[np.intp]:
-        """Where each line starts, and then the end. Two threads may both work it out, which does no harm."""
-        if self._starts is None:
-            unended = [len(self.data)] if self.data and not self.data.endswith(b"\n") else []
-            self._starts = np.concatenate([[0], _line_ends(self.data) + 1, np.array(unended, np.intp)])
-        return self._starts
-
-    def __len__(self) -> int:
-        return len(self.starts) - 1
-
-    def pick(self, indices: NDArray[np.intp]) -> list[bytes]:
-        data, starts = self.data, self.starts
-        return [data[start:stop] for start, stop in zip(starts[indices].tolist(), starts[indices + 1].tolist())]
-
-    def without_empty(self, indices: NDArray[np.intp]) -> NDArray[np.intp]:
-        """Less the lines that are nothing but a line end, of which a small file can have millions."""
-        starts = self.starts[indices]
-        first_bytes = np.frombuffer(self.data, np.uint8)[starts]
-        lengths = self.starts[indices + 1] - starts
-        return np.extract((first_bytes != ord("\n")) & ((first_bytes != ord("\r")) | (lengths > 2)), indices)
+Lines = list[bytes]
+"""Each with its line end. The last of a file may have none."""
 
 
 class LineRange(NamedTuple):
@@ -68,8 +44,8 @@ def count_line_ends(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
 
-def _line_ends(data: bytes) -> NDArray[np.intp]:
-    return np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+def split_lines(data: bytes) -> Lines:
+    return io.BytesIO(data).readlines()  # several times faster than split, and it keeps the interpreter's lock
 
 
 def read_plain(file: File, start: int, stop: int, retrier: Retrier) -> Iterator[LineRange]:
@@ -89,11 +65,11 @@ def read_plain(file: File, start: int, stop: int, retrier: Retrier) -> Iterator[
             last_line = data.rfind(b"\n") + 1
             rest = _rest_of_line(file, base + len(data), base + last_line + MAX_ROW_BYTES, retrier)
             if rest is None:
-                yield LineRange(Lines(data[first:last_line]), base + first, base + last_line)
+                yield LineRange(split_lines(data[first:last_line]), base + first, base + last_line)
                 raise LineTooLong
             data += rest
             last = len(data)
-        yield LineRange(Lines(data[first:last]), base + first, base + last)
+        yield LineRange(split_lines(data[first:last]), base + first, base + last)
         start = base + last
 
 
@@ -118,69 +94,68 @@ def read_compressed(file: File, raw: BinaryIO, exact: bool, is_fine: bool = Fals
 
     An ``exact`` chunk ends with the line that fills it, so it is the same whichever library decompresses.
     """
-    rows = 0
+    rows, pending = 0, _PendingLines(exact, is_fine)
     try:
-        for data, count in _whole_lines(file, raw, _PendingLines(exact, is_fine)):
-            yield Chunk(rows, count, len(data), Lines(data))
-            rows += count
+        for found in _whole_lines(file, raw, pending, CHUNK_BYTES if is_fine else _STEP_BYTES):
+            yield Chunk(rows, len(found), sum(map(len, found)), found)
+            rows += len(found)
     except LineTooLong as error:
         raise DataError(str(error), file.name, rows) from None
     except CORRUPT_STREAM as error:
         raise DataError(f"the {file.codec} stream is truncated or corrupt: {summary(error)}", file.name, rows) from None
 
 
-def _whole_lines(file: File, raw: BinaryIO, pending: "_PendingLines") -> Iterator[tuple[bytes, int]]:
-    """Decompressed bytes that are cut at a line's end, and the number of lines in them."""
+def _whole_lines(file: File, raw: BinaryIO, pending: "_PendingLines", step_bytes: int) -> Iterator[Lines]:
     try:
         with raw, CODECS[file.codec](raw) as stream:
-            while part := stream.read1(_STEP_BYTES):
+            while part := stream.read1(step_bytes):
                 yield from pending.add(part)
     except (LineTooLong, *CORRUPT_STREAM):
-        data, line_ends = pending.take(b"")
-        if line_ends:
-            yield data[: data.rfind(b"\n") + 1], line_ends
+        yield from filter(None, [pending.ended])
         raise
-    data, line_ends = pending.take(b"")
-    if data:
-        yield data, line_ends + (not data.endswith(b"\n"))
+    yield from filter(None, [pending.ended + split_lines(b"".join(pending.open_line))])
 
 
 class _PendingLines:
-    """Gathers bytes up to a chunk."""
+    """Gathers lines up to a chunk."""
 
     def __init__(self, exact: bool, is_fine: bool) -> None:
+        self.ended: Lines = []
+        self.open_line: list[bytes] = []  # its parts so far
         self._exact = exact
         self._chunk_bytes = CHUNK_BYTES if is_fine else PIECE_BYTES
         self._most_lines = CHUNK_LINES if is_fine else 32 * CHUNK_LINES
-        self._parts: list[bytes] = []
-        self._size = self._line_ends = 0
-        self._open_line = 0  # its bytes so far
+        self._open_bytes = 0
+        self._size = 0  # of both
 
-    def add(self, part: bytes) -> Iterator[tuple[bytes, int]]:
-        if self._open_line + len(part) > MAX_ROW_BYTES and b"\n" not in part[: MAX_ROW_BYTES - self._open_line + 1]:
+    def add(self, part: bytes) -> list[Lines]:
+        """The chunks that a part fills."""
+        if self._open_bytes + len(part) > MAX_ROW_BYTES and b"\n" not in part[: MAX_ROW_BYTES - self._open_bytes + 1]:
             raise LineTooLong
-        last_end = part.rfind(b"\n")
-        self._open_line = self._open_line + len(part) if last_end < 0 else len(part) - last_end - 1
-        line_ends = count_line_ends(part)  # while it is in the processor's cache
-        while cut := self._find_cut(part, line_ends):
-            chunk = self.take(part[:cut])
-            part = part[cut:]
-            line_ends = count_line_ends(part)
-            yield chunk
-        self._parts.append(part)
+        found = split_lines(part)
+        rest = b"" if part.endswith(b"\n") else found.pop()
+        if found:
+            found[0] = b"".join([*self.open_line, found[0]])
+            self.open_line, self._open_bytes = [], 0
+        self.open_line.append(rest)
+        self._open_bytes += len(rest)
         self._size += len(part)
-        self._line_ends += line_ends
+        self.ended += found
+        return self._full_chunks() if found else []
 
-    def take(self, last_part: bytes) -> tuple[bytes, int]:
-        chunk = b"".join([*self._parts, last_part]), self._line_ends + count_line_ends(last_part)
-        self._parts, self._size, self._line_ends = [], 0, 0
-        return chunk
-
-    def _find_cut(self, part: bytes, line_ends: int) -> int:
-        """Where in a part the chunk is full, or 0."""
-        cuts = []
-        if (missing := self._chunk_bytes - self._size) <= len(part):
-            cuts.append(1 + (part.find(b"\n", max(0, missing - 1)) if self._exact else part.rfind(b"\n")))
-        if (missing := self._most_lines - self._line_ends) <= line_ends:
-            cuts.append(1 + int(_line_ends(part)[missing - 1]))
-        return min(filter(None, cuts), default=0)
+    def _full_chunks(self) -> list[Lines]:
+        chunks, start = [], 0
+        while self._size >= self._chunk_bytes or len(self.ended) - start >= self._most_lines:
+            chunk = self.ended[start : start + self._most_lines]
+            if self._exact:
+                filling = bisect_left(list(accumulate(map(len, chunk))), self._chunk_bytes)
+                if filling == len(chunk) < self._most_lines:  # the line that will fill it is still open
+                    break
+                del chunk[filling + 1 :]
+            if not chunk:
+                break
+            chunks.append(chunk)
+            start += len(chunk)
+            self._size -= sum(map(len, chunk))
+        del self.ended[:start]
+        return chunks

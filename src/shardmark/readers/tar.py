@@ -82,13 +82,24 @@ def _members(raw: BinaryIO, is_plain: bool) -> Iterator[_Member]:
             archive.members.clear()  # type: ignore[attr-defined]
             key = _KEY.fullmatch(member.name)
             is_hidden = posixpath.basename(member.name).startswith((".", "__"))
-            if key and member.isreg() and not is_hidden and (content := archive.extractfile(member)):
-                data = content.read()
+            if key and member.isreg() and not is_hidden:
+                data = _content(archive, member, raw if is_plain else None)
                 yield _Member(key[1], member.name, data, archive.offset if is_plain else raw.tell())
         if is_plain:  # tarfile takes a damaged or cut header for the end
             raw.seek(archive.offset)
             if any(raw.read(tarfile.BLOCKSIZE)):
                 raise tarfile.ReadError(f"the header at byte {archive.offset} is damaged")
+
+
+def _content(archive: tarfile.TarFile, member: tarfile.TarInfo, plain: BinaryIO | None) -> bytes:
+    """Straight from a plain file where that can be done, which saves two copies."""
+    if plain is None or member.issparse():
+        return archive.extractfile(member).read()  # type: ignore[union-attr]
+    plain.seek(member.offset_data)
+    data = plain.read(member.size)
+    if len(data) < member.size:
+        raise tarfile.ReadError("unexpected end of data")
+    return data
 
 
 def _in_stretches(members: Iterator[_Member], stretch_bytes: int) -> Iterator[list[list[_Member]]]:

@@ -46,12 +46,31 @@ def _from_columns(block: Block) -> dict[str, Any] | None:
     table = block.table
     if table is not None and block.decode is tensor_rows:
         return tensor_columns(table)
-    if table is None or block.decode or any(column.null_count for column in table.columns):
+    if table is None:
+        return None if block.decode else _from_plain_rows(block.data)
+    if block.decode or any(column.null_count for column in table.columns):
         return None
     try:
         return dict(zip(table.column_names, map(_collate_column, table.columns)))
     except UnicodeDecodeError:  # the rows will say which one it is
         return None
+
+
+def _from_plain_rows(rows: list[Any]) -> dict[str, Any] | None:
+    """Only for dicts of texts and integers, which ``default_collate`` is slow to recognise."""
+    if set(map(type, rows)) != {dict}:
+        return None
+    batch: dict[str, Any] = {}
+    for name in rows[0]:
+        values = [row.get(name) for row in rows]
+        types = set(map(type, values))
+        if types not in ({str}, {int}):
+            return None
+        try:
+            batch[name] = values if types == {str} else torch.from_numpy(np.array(values, np.int64))
+        except OverflowError:
+            return None
+    return batch
 
 
 def _collate_column(column: pa.ChunkedArray) -> Any:

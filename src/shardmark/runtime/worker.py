@@ -18,8 +18,9 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from shardmark.distributed.wire import dumps
+from shardmark.pipeline.global_generators import reseed
 from shardmark.pipeline.origins import CurrentRow
-from shardmark.pipeline.seeding import GlobalGenerators, reseed
+from shardmark.pipeline.seeding import GlobalGenerators
 from shardmark.runtime.failure import Failure
 from shardmark.runtime.jobs import Work
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from datasets import Image, Value
 from datasets.features.features import require_decoding
 from datasets.formatting import TableFormatter, TensorFormatter, get_formatter
 
@@ -75,6 +76,8 @@ class _Formatter:
         self._features = self._caster.features if self._caster else None
         self._decodes = any(map(require_decoding, (self._features or {}).values()))
         self._has_decoders = self._decodes and any(kind in str(self._features) for kind in ("Audio(", "Video("))
+        self._texts = [name for name, feature in (self._features or {}).items() if feature == Value("string")]
+        self._images = [name for name, feature in (self._features or {}).items() if type(feature) is Image]
         self._theirs = get_formatter(formatting.kind, features=self._features)
 
     def convert(self, block: Block) -> Block:
@@ -114,11 +117,20 @@ class _Formatter:
 
     def _from_returned(self, rows: Data) -> list[Any]:
         if features := self._features:
-            typed = [self._decode(features.encode_example(dict.fromkeys(features) | row)) for row in rows]
+            typed = [self._decode(self._encode(dict.fromkeys(features) | row)) for row in rows]
             rows = list(map(operator.or_, rows, typed)) if self.formatting.keeps_others else typed
         if isinstance(self._theirs, TensorFormatter):
             return list(map(self._theirs.recursive_tensorize, rows))
         return list(rows)
+
+    def _encode(self, row: Row) -> Any:
+        """datasets takes long to leave a row as it is, as it does with texts and with the bytes of images."""
+        assert self._features
+        if len(row) == len(self._features) and all(type(row[name]) is str for name in self._texts):
+            images = {name: _stored_image(row[name]) for name in self._images}
+            if len(self._texts) + len(images) == len(row) and all(images.values()):
+                return row | images
+        return self._features.encode_example(row)
 
     def _decode(self, row: Row) -> Any:
         if self._features:
@@ -129,6 +141,11 @@ class _Formatter:
         if self._has_decoders:
             remember_features(row, self._features, self.formatting.tokens)
         return row
+
+
+def _stored_image(value: Any) -> Row | None:
+    has_bytes = type(value) is dict and value.get("bytes") is not None
+    return {"bytes": value["bytes"], "path": value.get("path")} if has_bytes else None
 
 
 def row_format(kind: str | None) -> str | None:
