@@ -27,7 +27,7 @@ QUICK = tests/order tests/checkpoint tests/pipeline tests/stages/test_mixing.py 
 INSTALL = install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint test-newest test-oldest test-matrix notebooks bench
+.PHONY: demo check test lint test-newest test-oldest test-matrix docs notebooks bench
 
 demo: .venv/ready
 	.venv/bin/python examples/pretrain.py $(ARGS)
@@ -36,7 +36,7 @@ check: lint
 	.venv/bin/pytest -q -n 2 --dist worksteal $(QUICK)
 
 test: .venv/ready
-	$(MAKE) -j3 lint test-newest .venv-oldest/ready
+	$(MAKE) -j3 lint docs test-newest .venv-oldest/ready
 	$(MAKE) test-oldest
 
 test-newest: .venv/ready
@@ -52,6 +52,9 @@ test-oldest: .venv-oldest/ready
 
 test-matrix: $(MATRIX:%=.venv-%/ready)
 	for pair in $(MATRIX); do .venv-$$pair/bin/pytest -q -n 2 --dist worksteal -m "not newest" $(CORE) || exit; done
+
+docs: .venv/ready
+	.venv/bin/mkdocs build
 
 notebooks: .venv/ready
 	.venv/bin/jupyter execute --inplace notebooks/*.ipynb

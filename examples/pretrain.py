@@ -27,12 +27,13 @@ SAVE_EVERY = 20
 def train(args, folder, workers, title):
     tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
     stream = load_dataset(args.dataset, args.name, split="train", streaming=True)
-    data = StatefulIterableDataset(stream).shuffle(seed=0).tokenize(tokenizer, args.column).pack(64).repeat(None)
+    data = StatefulIterableDataset(stream).shuffle(seed=0).tokenize(tokenizer, args.column).pack(32).repeat(None)
     loader = StatefulDataLoader(data, batch_size=4, num_workers=workers)
 
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    model = GPT2LMHeadModel(GPT2Config(n_positions=64, n_embd=32, n_layer=2, n_head=2))
+    model = GPT2LMHeadModel(GPT2Config(n_positions=32, n_embd=32, n_layer=2, n_head=2))
+    model.loss_type = "ForCausalLM"  # transformers cannot tell from this class's name, and would warn
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
     parts, start = {"model": model, "optimizer": optimizer, "loader": loader}, 0
     if (folder / "checkpoint.pt").exists():

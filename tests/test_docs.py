@@ -1,15 +1,26 @@
 """The Python blocks of the manual run, and so do the notebooks."""
 
+import ast
+import inspect
 import re
+import subprocess
+import sys
+import textwrap
+from importlib import import_module
+from itertools import islice
 from pathlib import Path
 
+import datasets
 import nbformat
 import pytest
+from accelerate import Accelerator
 from nbclient import NotebookClient
 from support import on_ranks, prose, recipe, saved, stream, take, write
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
+from trl import SFTTrainer
 
 import shardmark
+import shardmark.testing
 from shardmark import StatefulDataLoader
 
 ROOT = Path(__file__).parent.parent
@@ -21,8 +32,20 @@ CARD = "---\nconfigs:\n- config_name: sample-10BT\n  data_files: sample/*.parque
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 @pytest.mark.filterwarnings("ignore")
-def test_the_code_of_a_page_runs(page, hub, gpt2, loaded_gpt2, tmp_path, monkeypatch):
-    """The loopback Hub stands in for FineWeb-Edu. Pages may take these names for granted."""
+def test_the_code_of_a_page_runs(page, names):
+    blocks = code_in(page.read_text())
+    assert on_ranks(1, lambda _: len([exec(compile(block, page.name, "exec"), names) for block in blocks])) == [
+        len(blocks)
+    ]
+
+
+def code_in(text):
+    return [textwrap.dedent(block) for block in re.findall(r"```python\n(.*?) *```", text, re.DOTALL)]
+
+
+@pytest.fixture
+def names(hub, gpt2, loaded_gpt2, tmp_path, monkeypatch):
+    """What the manual takes for granted. The loopback Hub stands in for FineWeb-Edu."""
     folder = write(hub.root / "HuggingFaceFW/fineweb-edu/sample", [150, 150], make=prose)
     (folder.parent / "README.md").write_text(CARD)
     data = recipe(folder).shuffle().tokenize(gpt2).pack(32, labels=True)
@@ -31,10 +54,7 @@ def test_the_code_of_a_page_runs(page, hub, gpt2, loaded_gpt2, tmp_path, monkeyp
     model = GPT2LMHeadModel(GPT2Config(n_positions=32, n_embd=8, n_layer=1, n_head=1))
     names |= {"state": saved(loader), "model": model}
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert on_ranks(1, lambda _: len([exec(compile(block, page.name, "exec"), names) for block in blocks])) == [
-        len(blocks)
-    ]
+    return names
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -56,7 +76,84 @@ def test_a_notebook_runs_and_is_committed_with_its_plot(path, tmp_path):
     assert plots(notebook) == committed > 0
 
 
-def test_the_public_names_are_documented():
-    manual = (ROOT / "docs/api.md").read_text()
-    members = [name for kind in (StatefulDataLoader, shardmark.StatefulIterableDataset) for name in vars(kind)]
-    assert [name for name in [*shardmark.__all__, *members] if name[0] != "_" and f"`{name}" not in manual] == []
+def public_objects():
+    integrations = [
+        import_module(f"shardmark.integrations.{name}") for name in ("accelerate", "lightning", "transformers")
+    ]
+    for module in (shardmark, shardmark.testing, *integrations):
+        for name in module.__all__:
+            assert f"::: {module.__name__}.{name}\n" in (ROOT / "docs/api.md").read_text()
+            yield getattr(module, name)
+    for kind in (StatefulDataLoader, shardmark.StatefulIterableDataset):
+        yield from (getattr(member, "fget", member) for name, member in vars(kind).items() if name[0] != "_")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_public_name_has_its_arguments_and_an_example_that_runs(names):
+    objects = list(public_objects())
+    names |= {each.__name__: each for each in objects if "." not in each.__qualname__}
+    names |= {"datasets": datasets, "load_dataset": datasets.load_dataset, "Accelerator": Accelerator}
+    names |= {"SFTTrainer": SFTTrainer, "TrainingArguments": TrainingArguments}
+
+    def run(rank):
+        for each in objects:
+            function = vars(each).get("__init__", lambda: None) if inspect.isclass(each) else each
+            assert [name for name in inspect.signature(function).parameters if f"{name}:" not in each.__doc__] in (
+                [],
+                ["self"],
+            )
+            [example] = code_in(each.__doc__)
+            exec(example, names | {"loader": StatefulDataLoader(names["data"], 32)})
+        return len(objects)
+
+    assert on_ranks(1, run)[0] > 40
+
+
+def texts_in_the_source():
+    """Each string but the docstrings, with … for what is put into it."""
+    for path in (ROOT / "src").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        inner = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        inner |= {
+            part for node in nodes if isinstance(node, ast.JoinedStr) for part in ast.walk(node) if part is not node
+        }
+        for node in (node for node in nodes if node not in inner and isinstance(node, ast.JoinedStr | ast.Constant)):
+            parts = getattr(node, "values", [node])
+            yield path.name, "".join(str(part.value) if isinstance(part, ast.Constant) else "…" for part in parts)
+
+
+def test_troubleshooting_has_each_message_and_no_other():
+    rows = [line.split(" | ")[0] for line in (ROOT / "docs/troubleshooting.md").read_text().splitlines()]
+    keys = [key for row in rows if row.startswith("| `") for key in re.findall("`(.*?)`", row)]
+    texts = list(texts_in_the_source())
+    assert [key for key in keys if not any(key in text for _, text in texts)] == []
+    sentences = [text for file, text in texts if text.endswith(".") and file not in ("cli.py", "testing.py")]
+    messages = [text for text in sentences if len(text.split()) > 5 and not re.search(" must (not )?be ", text)]
+    assert [text for text in messages if not any(key in text for key in keys)] == []
+
+
+@pytest.mark.timeout(400)  # it starts Python seven times
+def test_the_tutorial_goes_as_it_says(tmp_path, user_env):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    (tmp_path / "train.py").write_text(code_in(page)[0])
+    folder = write(tmp_path / "data", [900, 70, 300], make=prose)
+    first, look, again, on_two, refused, changed = (
+        block.replace("HuggingFaceFW/fineweb-edu sample-10BT", str(folder)).split()
+        for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    )
+    path = f"{Path(sys.executable).parent}:{user_env['PATH']}"
+    options = {"cwd": tmp_path, "env": user_env | {"PATH": path}, "text": True, "stdout": subprocess.PIPE}
+
+    def run(command, steps=None):
+        done = subprocess.run(command + (["--steps", str(steps)] if steps else []), stderr=subprocess.STDOUT, **options)
+        return done.returncode, done.stdout
+
+    with subprocess.Popen(first, **options) as trainer:
+        seen = list(islice(trainer.stdout, 15))
+        trainer.kill()
+    assert "step: 10" in run(look)[1]
+    assert "".join(seen[10:]) in run(again, 15)[1]
+    assert seen[14][:7] in run(on_two, 20)[1]
+    assert "pack(128" in run(refused, 21)[1].partition("StateMismatchError")[2]
+    code, told = run(changed, 21)
+    assert code == 0 and "rows come again" in told and "step 21" in told

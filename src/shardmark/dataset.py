@@ -41,16 +41,28 @@ OnError = Literal["raise", "skip"]
 
 
 class StatefulIterableDataset(IterableDataset[Any]):
-    """A ``datasets`` stream with one order and an exact resume. Each method returns a new recipe::
+    """A *recipe*: a stream and what is done to it, with one order and an exact resume. Each method returns a new one.
 
-        data = StatefulIterableDataset(stream).shuffle(seed=0).tokenize(tokenizer).pack(2048).repeat(None)
+    Give it to a `StatefulDataLoader`. Alone or in another loader it splits by worker, and by rank only if told to.
 
-    ``lanes`` pins the order across world sizes (default: 8 a rank). ``on_error="skip"`` passes over up to
-    ``max_skipped`` bad rows and corrupt files an epoch. A read fails after ``retry_seconds`` without progress.
-    Alone or in another loader it splits by worker, and by rank only when given ``rank`` and ``world_size``.
-    A fresh run is in order 2, or with ``order=1`` in that of the first release. A loaded state keeps its own.
-    With ``cache_dir``, up to ``cache_size`` of what is fetched stays on disk, for all processes that name the folder.
-    ``exclude`` leaves out files, by name or glob, and may change at a resume with ``strict=False``.
+    Args:
+        source: A stream from `load_dataset(streaming=True)`, with whatever is chained onto it.
+        lanes: The number of independent streams into which the data is dealt. The default is 8 a rank. Pin it to get
+            the same order from fresh starts on different world sizes.
+        on_error: `"skip"` passes over bad rows and corrupt files, and counts them.
+        rank: This process's data rank.
+        world_size: The number of data ranks. Give it together with `rank`.
+        max_skipped: More faults than this in one epoch raise, even with `on_error="skip"`.
+        retry_seconds: A read fails after so long without progress.
+        order: 1 starts a run in the order of release 0.1. A loaded state keeps its own order.
+        cache_dir: A folder in which fetched bytes are kept, for all processes that name it.
+        cache_size: Its limit, in bytes or as text.
+        exclude: Files to leave out, by name, by an end of their path, or by a glob.
+
+    Example:
+        ```python
+        data = StatefulIterableDataset(stream).shuffle(seed=0).tokenize(tokenizer).pack(64).repeat(None)
+        ```
     """
 
     _shared_epoch: "_SharedEpoch | None"
@@ -96,7 +108,18 @@ class StatefulIterableDataset(IterableDataset[Any]):
         self._start_with(source)
 
     def shuffle(self, seed: int = 0, buffer_size: int = 1000, spread: int | None = None) -> "StatefulIterableDataset":
-        """Shuffle anew in each epoch and pass, in windows of ``buffer_size`` rows a lane from ``spread`` places."""
+        """Shuffle, anew in each epoch and pass.
+
+        Args:
+            seed: The same on every rank.
+            buffer_size: The rows that each lane shuffles at a time. A rank has 8 lanes by default.
+            spread: How many places in the data a lane reads side by side. By default it is 10, or what fits in memory.
+
+        Example:
+            ```python
+            shuffled = web.shuffle(seed=0, buffer_size=2000)
+            ```
+        """
         places = None if spread is None else whole_number("spread", spread)
         shuffling = Shuffling(whole_number("seed", seed, 0), whole_number("buffer_size", buffer_size), places)
         return self._then(Shuffle(self._node, shuffling))
@@ -115,9 +138,24 @@ class StatefulIterableDataset(IterableDataset[Any]):
         *,
         on_error: OnError = "raise",
     ) -> "StatefulIterableDataset":
-        """As in datasets, within each lane. Random numbers resume exactly. Indices are unique, and not file order.
+        """Change rows with a function, as in datasets. Random numbers that it draws from the global generators resume.
 
-        With ``on_error="skip"``, a row on which the function raises is logged, counted and left out.
+        Args:
+            function: Takes a row and returns the columns to add or replace. It may be async.
+            with_indices: Also give it a number for each row. They are unique, and file order only with `lanes=1`.
+            input_columns: Give it these columns as arguments, and not the row.
+            batched: Give it a dict of lists.
+            batch_size: The rows in such a batch.
+            drop_last_batch: Leave out a short last batch.
+            remove_columns: Columns to drop afterwards.
+            features: The types to cast the result to.
+            fn_kwargs: Further arguments of the function.
+            on_error: With `"skip"`, a row on which the function raises is logged, counted and left out.
+
+        Example:
+            ```python
+            lowered = web.map(lambda row: {"text": row["text"].lower()})
+            ```
         """
         removed = columns.listed(remove_columns or [])
         node: AnyNode = columns.remove(self._node, removed)
@@ -148,7 +186,22 @@ class StatefulIterableDataset(IterableDataset[Any]):
         *,
         on_error: OnError = "raise",
     ) -> "StatefulIterableDataset":
-        """Keep the rows for which ``function`` is true, as in datasets. ``on_error`` is as for ``map``."""
+        """Keep some rows, as in datasets.
+
+        Args:
+            function: Takes a row and says whether to keep it. It may be async.
+            with_indices: Also give it a number for each row. They are unique, and file order only with `lanes=1`.
+            input_columns: Give it these columns as arguments, and not the row.
+            batched: Give it a dict of lists.
+            batch_size: The rows in such a batch.
+            fn_kwargs: Further arguments of the function.
+            on_error: With `"skip"`, a row on which the function raises is logged, counted and left out.
+
+        Example:
+            ```python
+            long = web.filter(lambda row: len(row["text"]) > 200)
+            ```
+        """
         if function is None:
             return self._then(self._node)
         call = Call(
@@ -167,56 +220,149 @@ class StatefulIterableDataset(IterableDataset[Any]):
     def apply(
         self, function: Callable[[list[Any]], Iterable[Any]], buffer_size: int = 1000
     ) -> "StatefulIterableDataset":
-        """A stage of your own. ``function`` gets a lane's rows ``buffer_size`` at a time, and returns or yields rows::
+        """Add a stage of your own. It resumes exactly, as long as the function keeps nothing from one call to the next.
 
-            data.apply(lambda rows: sorted(rows, key=lambda row: len(row["text"])), buffer_size=256)
+        Rows that are handed back keep their origins. If any is new, all get those of the whole buffer.
 
-        It resumes exactly, random numbers included, as long as it keeps nothing from one call to the next.
+        Args:
+            function: Takes a list of rows, and returns or yields any rows.
+            buffer_size: The rows in that list.
+
+        Example:
+            ```python
+            unique = web.apply(lambda rows: {row["text"]: row for row in rows}.values(), buffer_size=5000)
+            ```
         """
         call = Call(function, batched=True, batch_size=whole_number("buffer_size", buffer_size), takes_rows=True)
         return self._then(self._formatted(Transform(self._node, call)))
 
     def select_columns(self, column_names: Names) -> "StatefulIterableDataset":
-        """Keep only these columns. The others are not read, unless a function before this may need them."""
+        """Keep some columns. The others are not read, unless a function before this may need them.
+
+        Args:
+            column_names: One name or several.
+
+        Example:
+            ```python
+            texts = web.select_columns("text")
+            ```
+        """
         return self._then(columns.select(self._node, column_names))
 
     def remove_columns(self, column_names: Names) -> "StatefulIterableDataset":
-        """Drop these columns."""
+        """Drop some columns.
+
+        Args:
+            column_names: One name or several.
+
+        Example:
+            ```python
+            texts = web.remove_columns(["id"])
+            ```
+        """
         return self._then(columns.remove(self._node, column_names))
 
     def rename_column(self, original_column_name: str, new_column_name: str) -> "StatefulIterableDataset":
-        """Give a column another name."""
+        """Give a column another name.
+
+        Args:
+            original_column_name: The name that it has.
+            new_column_name: The name that it gets.
+
+        Example:
+            ```python
+            renamed = web.rename_column("text", "content")
+            ```
+        """
         return self._then(columns.rename(self._node, {original_column_name: new_column_name}))
 
     def cast_column(self, column: str, feature: Any) -> "StatefulIterableDataset":
-        """Cast a column to a feature of datasets, as in ``cast_column("audio", Audio(sampling_rate=16_000))``."""
+        """Give a column another type.
+
+        Args:
+            column: Its name.
+            feature: A feature of datasets, such as `Audio(sampling_rate=16_000)`.
+
+        Example:
+            ```python
+            cast = web.cast_column("id", datasets.Value("string"))
+            ```
+        """
         return self._then(Reformat(self._node, {column: feature}, None, sets_kind=False))
 
     def with_format(self, type: str | None = None) -> "StatefulIterableDataset":
-        """Give values as "torch" or "numpy" arrays, also to functions. With "arrow" or "pandas" they get tables."""
+        """Choose the form in which values reach you and your later functions.
+
+        Args:
+            type: `"torch"` or `"numpy"` gives arrays. With `"arrow"` or `"pandas"`, functions get tables, and samples
+                stay dicts.
+
+        Example:
+            ```python
+            tensors = web.with_format("torch")
+            ```
+        """
         recipe = copy.copy(self)
         recipe._format = get_format_type_from_alias(type)
         return recipe._then(Reformat(self._node, {}, row_format(recipe._format), sets_kind=True))
 
     def take(self, n: int) -> "StatefulIterableDataset":
-        """Keep ``n`` samples in all, the same in each epoch. Before any shuffle or filter, they are the first rows."""
+        """Keep some samples, the same ones in each epoch.
+
+        Before any shuffle, filter or `pack`, they are the files' first rows, on any cluster. So make a validation set
+        there. Later in a recipe of over 64 MB, each lane takes its share, and `take` and `skip` then stay apart only
+        with equal `lanes`.
+
+        Args:
+            n: How many, on all ranks together.
+
+        Example:
+            ```python
+            validation, training = web.take(100), web.skip(100).shuffle()
+            ```
+        """
         count = whole_number("n", n, 0)
         return self._then(limited(self._node, 0, count) or Slice(self._node, count, takes=True))
 
     def skip(self, n: int) -> "StatefulIterableDataset":
-        """Leave out the samples that ``take(n)`` keeps with the same lanes."""
+        """Leave out the samples that `take` keeps. The rest is the same in each epoch, so shuffle after this.
+
+        Args:
+            n: How many, on all ranks together.
+
+        Example:
+            ```python
+            training = web.skip(100).shuffle()
+            ```
+        """
         count = whole_number("n", n, 0)
         return self._then(limited(self._node, count, None) or Slice(self._node, count, takes=False))
 
     def repeat(self, num_times: int | None) -> "StatefulIterableDataset":
-        """Make an epoch of so many passes, or of endless ones for None. A shuffle before it is new in each pass."""
+        """Make an epoch of several passes over the data. A shuffle before it is new in each pass.
+
+        Args:
+            num_times: The number of passes, or `None` for no end.
+
+        Example:
+            ```python
+            endless = web.shuffle().repeat(None)
+            ```
+        """
         return self._then(Repeat(self._node, None if num_times is None else max(0, num_times)))
 
     def tokenize(self, tokenizer: Any, column: str = "text", *, fast: bool = True) -> "StatefulIterableDataset":
-        """Replace ``column`` with ``input_ids``, as ``tokenizer(text)`` gives them.
+        """Replace a column of text with `input_ids`, as `tokenizer(text)` gives them.
 
-        It takes a tokenizer of transformers, tokenizers, tiktoken or SentencePiece, or a function from text to ids.
-        With ``fast``, another encoder does the work if it is installed and agrees with the tokenizer.
+        Args:
+            tokenizer: One of transformers, tokenizers, tiktoken or SentencePiece, or a function from text to ids.
+            column: The column with the text.
+            fast: Let a faster encoder do the work, if one is installed and agrees with the tokenizer.
+
+        Example:
+            ```python
+            tokenized = web.tokenize(tokenizer)
+            ```
         """
         return self._then(Tokenize(self._node, tokenizer, column, fast))
 
@@ -236,14 +382,33 @@ class StatefulIterableDataset(IterableDataset[Any]):
         shift: bool = False,
         source_ids: bool = False,
     ) -> "StatefulIterableDataset":
-        """Pack ``input_ids`` into tensors of ``seq_len``, with EOS after each document.
+        """Pack `input_ids` into tensors of one length, with EOS after each document.
 
-        "concat" joins documents end to end. The ``remainder`` at the end of an epoch is dropped and counted, or padded
-        and masked in ``labels``. "whole" fits documents into ``window`` sequences at a time and pads; a longer one is
-        first cut into pieces of ``seq_len``.
-        ``columns`` are packed alongside (default: all that have a number for each token).
-        ``eos_token_id=False`` puts nothing between documents, and ``bos_token_id`` goes in front of each. ``shift``
-        gives ``labels`` as the next tokens. ``source_ids`` numbers each token's source, by a mixture's sorted names.
+        Args:
+            seq_len: That length.
+            mode: `"concat"` joins documents end to end. `"whole"` fits them into sequences and pads; a longer
+                document is first cut into pieces of `seq_len`.
+            position_ids: Add positions that restart at each document and each sequence. With no `attention_mask`,
+                transformers then keeps documents apart.
+            labels: Add `input_ids`, or your `labels` column, with -100 on padding and on each document's first token.
+            eos_token_id: By default the tokenizer's. A document that ends with it gets no second one. `False` puts
+                nothing between documents.
+            pad_token_id: By default the EOS.
+            columns: Other columns with a number for each token, to pack alongside. By default these are `labels` and
+                every list as long as the ids in most rows, except `attention_mask`. A row in which one has another
+                length is a bad row. EOS repeats the last token's value, and padding is 0.
+            window: The sequences into which `"whole"` fits documents at a time.
+            remainder: `"drop"` counts the last tokens of an epoch in `stats()`. `"pad"` makes a sequence of them, and
+                turns `labels` on to mask the padding.
+            bos_token_id: Goes in front of each document that does not begin with it.
+            shift: Give `labels` as the next tokens, also at a sequence's end. With `position_ids` or `"whole"`, a
+                document's last label is -100.
+            source_ids: Add for each token where its source stands among a mixture's sorted names; -1 on padding.
+
+        Example:
+            ```python
+            packed = web.tokenize(tokenizer).pack(128, position_ids=True, labels=True)
+            ```
         """
         if mode not in ("concat", "whole"):
             raise ValueError(f'mode must be "concat" or "whole", not {mode!r}.')
@@ -268,11 +433,19 @@ class StatefulIterableDataset(IterableDataset[Any]):
     def batch_by_length(
         self, max_tokens: int, column: str = "input_ids", window: int = 1000, *, pad_token_id: int | None = None
     ) -> "StatefulIterableDataset":
-        """Group each ``window`` of samples by length into batches of at most ``max_tokens``, padding included::
+        """Make padded batches of samples that are alike in length, with an `attention_mask`.
 
-            loader = StatefulDataLoader(data.tokenize(tokenizer).batch_by_length(16_384), batch_size=None)
+        Args:
+            max_tokens: The limit of a batch, padding included. A longer sample is a bad row.
+            column: The column whose length counts.
+            window: The samples that are sorted at a time. Batches are split until under 5% of them is padding, so a
+                larger window gives fuller ones.
+            pad_token_id: By default the tokenizer's pad token, or its EOS, or 0.
 
-        Batches have an ``attention_mask``. Under 5% of all is padding: the tokenizer's pad token, or its EOS, or 0.
+        Example:
+            ```python
+            batches = StatefulDataLoader(web.tokenize(tokenizer).batch_by_length(4096), batch_size=None)
+            ```
         """
         pads = (pad_token_id, special_id(self._node, "pad_token_id"), special_id(self._node, "eos_token_id"), 0)
         pad = next(each for each in pads if each is not None)
@@ -280,10 +453,17 @@ class StatefulIterableDataset(IterableDataset[Any]):
         return self._then(BatchByLength(self._node, max_tokens, column, window, pad))
 
     def with_length(self, n: int | None = None) -> "StatefulIterableDataset":
-        """Give the recipe a ``len``, and its loader too.
+        """Give the recipe and its loader a `len`. Later stages keep it, unless they can change the number of samples.
 
-        Without ``n``, it comes from parquet footers or the dataset card if each row is one sample, and otherwise from
-        one pass over the data. A wrong ``n`` raises ``DataError`` at the end of the epoch.
+        Args:
+            n: The samples of an epoch, on all ranks together. A wrong number raises `DataError` at the epoch's end.
+                Without it, parquet footers or the dataset card tell, if each row is one sample. Otherwise
+                each rank counts in one pass, and an epoch that turns out longer or shorter warns.
+
+        Example:
+            ```python
+            steps = len(StatefulDataLoader(web.shuffle().with_length(), batch_size=8))
+            ```
         """
         if self._node.endless:
             raise ValueError("An endless stream has no length. Leave repeat(None) out, and train for some epochs.")
@@ -293,20 +473,44 @@ class StatefulIterableDataset(IterableDataset[Any]):
         return recipe
 
     def set_epoch(self, epoch: int) -> None:
-        """Pick the next pass. Another loader's workers iterate copies, so there it is needed for a reshuffle."""
+        """Pick the next pass, for use without a `StatefulDataLoader`. Another loader's workers need it to reshuffle.
+
+        Args:
+            epoch: Counted from 0.
+
+        Example:
+            ```python
+            web.set_epoch(1)
+            ```
+        """
         self._loop.progress.set_epoch(epoch)
         self._shared_epoch = self._shared_epoch or _SharedEpoch()
         self._shared_epoch.announce(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position of this dataset's own iteration. Under ``StatefulDataLoader``, save the loader's."""
+        """The position of this dataset's own iteration. Under a `StatefulDataLoader`, save the loader's.
+
+        Example:
+            ```python
+            own_state = web.state_dict()
+            ```
+        """
         progress = self._loop.progress
         if get_worker_info() and progress.finished:  # the epoch goes on in the other workers
             return dump_state(progress.finished)
         return progress.save(lambda: self._adapter().fresh())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from what ``state_dict`` returned, with the same rank and worker."""
+        """Go on with this dataset's own iteration.
+
+        Args:
+            state: What `state_dict` returned, with the same rank and worker.
+
+        Example:
+            ```python
+            web.load_state_dict(web.state_dict())
+            ```
+        """
         self._loop.load(self._adapter(), state)
 
     def __iter__(self) -> Iterator[Any]:

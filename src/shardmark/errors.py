@@ -7,13 +7,33 @@ T = TypeVar("T")
 
 
 class StateMismatchError(ValueError):
-    """A state is damaged or was saved for other data or another recipe, or the ranks disagree on theirs."""
+    """A state is damaged or was saved for other data or another recipe, or the ranks disagree on theirs.
+
+    Example:
+        ```python
+        try:
+            loader.load_state_dict(state)
+        except StateMismatchError as error:
+            print(error)  # it has the saved and the current value
+        ```
+    """
 
 
 class DataError(RuntimeError):
-    """Data could not be read, or a user's function failed on it.
+    """Data could not be read, or a function of yours failed on it. The last state still resumes.
 
-    ``file`` and ``row`` (from 0) say where, or are None where that is unknown.
+    Args:
+        reason: What went wrong.
+        file: Where, or `None` if that is unknown. It is an attribute too.
+        row: Counted from 0, or `None`. It is an attribute too.
+
+    Example:
+        ```python
+        try:
+            batch = loader.peek()
+        except DataError as error:
+            print(error.file, error.row)
+        ```
     """
 
     def __init__(self, reason: str, file: str | None = None, row: int | None = None) -> None:

@@ -14,12 +14,17 @@ from shardmark.errors import DataError, summary, warn
 
 
 def load_once(load: Callable[[], Any], group: Any = None) -> StatefulIterableDataset:
-    """Call ``load`` on the first rank alone, and give every rank the recipe with its files looked up::
+    """List the files on the first rank alone, and give every rank the recipe. The others never ask the Hub's API.
 
-        data = load_once(lambda: load_dataset("allenai/c4", "en", split="train", streaming=True))
+    Args:
+        load: Returns a stream, a recipe or a mixture. If it raises, so does every rank.
+        group: The ranks that take part; by default all. Each must call this, since it is a broadcast.
 
-    ``load`` returns a stream, a recipe or a mixture. Every rank of ``group`` (default: all) must call this, since it is
-    a broadcast. The other ranks then make no request to the Hub's API. If ``load`` raises, so does every rank.
+    Example:
+        ```python
+        name = "HuggingFaceFW/fineweb-edu"
+        data = load_once(lambda: load_dataset(name, "sample-10BT", split="train", streaming=True))
+        ```
     """
     if not (dist.is_available() and dist.is_initialized()):
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:

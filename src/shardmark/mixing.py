@@ -19,14 +19,28 @@ def mix(
     by: Literal["samples", "tokens"] = "samples",
     max_passes: Mapping[str, int] | None = None,
 ) -> StatefulIterableDataset:
-    """A mixture of recipes or streams, by name. Each source starts again when it runs out::
+    """Draw from several sources by weight. Each starts again when it runs out.
 
-        mix({"web": web, "code": code}, {"web": 0.8, "code": 0.2})
-        mix({"web": web, "code": code}, {0: {"web": 4, "code": 1}, 1_000_000: {"web": 1, "code": 1}})
+    Any 400 samples in a row leave the mixture within 2 points of the weights. After a later `shuffle` they
+    vary as a random draw does, and a later `filter` or `pack` changes the shares.
 
-    The second form changes the weights at a number of samples. With ``by="tokens"``, weights and those numbers count
-    ``input_ids``. A source in ``max_passes`` retires after so many passes, and the epoch ends when all have.
-    A resume may change weights and sources.
+    A resume may reweight, add, drop or reorder sources, and a dropped one keeps its place. New weights start at once if
+    `mix` is the last stage, and otherwise with the first draw that no later stage has buffered. In that case, and by
+    tokens, give a source weight 0 instead of dropping it. The weights of a mixture inside another may not change.
+
+    Args:
+        sources: Streams or recipes, by name.
+        weights: A weight for each name. Or a schedule: such weights by the sample from which they hold.
+        by: With `"tokens"`, the weights and a schedule's numbers count `input_ids`. So tokenized documents can be mixed
+            first, and packed together.
+        max_passes: By name, the passes after which a source retires. The others then share its weight, and the epoch
+            ends when all have retired.
+
+    Example:
+        ```python
+        mixed = mix({"web": web, "code": code}, {"web": 0.8, "code": 0.2})
+        annealed = mix({"web": web, "code": code}, {0: {"web": 4, "code": 1}, 1_000_000: {"web": 1, "code": 1}})
+        ```
     """
     if not isinstance(sources, Mapping) or not all(map(_is_source_name, sources)):
         raise TypeError(f"sources must be a dict by name, and a name is some text without {BRANCH_SEPARATOR!r}.")

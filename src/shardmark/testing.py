@@ -12,12 +12,19 @@ __all__ = ["assert_resumes"]
 
 
 def assert_resumes(make_loader: Callable[[], Any], *, steps: int = 100, cuts: Iterable[int] | None = None) -> None:
-    """Cut a run at every step, and check that a new loader goes on with the same batches::
+    """Cut a run at every step, and check that a new loader goes on with the same batches. States pass through JSON.
 
-        assert_resumes(lambda: StatefulDataLoader(make_dataset(), batch_size=8))
+    A second run is restarted at every cut, each time from the one before.
 
-    ``make_loader`` must build everything anew. States pass through JSON. The run is the first epoch, up to ``steps``
-    batches, and ``cuts`` picks the steps to cut at. A second run is restarted at every cut, each from the one before.
+    Args:
+        make_loader: Builds the dataset and the loader anew.
+        steps: The run is the first epoch, up to so many batches.
+        cuts: The steps to cut at, if not all.
+
+    Example:
+        ```python
+        assert_resumes(lambda: StatefulDataLoader(web.shuffle(), batch_size=8), steps=5)
+        ```
     """
     loader = make_loader()
     states = [json.dumps(loader.state_dict())]

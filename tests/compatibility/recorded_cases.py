@@ -40,6 +40,7 @@ class Case:
     gloo: bool = False  # real ranks, and not loaders that are told their rank
     pins_ranks: bool = True  # whether it is pinned which rank gets a sample
     after: "Case | None" = None  # a run from whose last state this one starts
+    changes: bool = False  # that state is of another recipe
     alone: bool = False  # the dataset is iterated without a loader
     newest: bool = False  # older releases of datasets build another stream
 
@@ -310,7 +311,93 @@ RANKS = {
     "ranks without a group": Case(lambda data: mixture(data, {"a": 2, "b": 1}, lanes=None), 8, 90, world_size=3),
     "drop_last": Case(lambda data: sparse(data, 6), 8, world_size=3, loader={"drop_last": True}),
 }
-CASES = FORMATS | DEALS | STAGES | MIXTURES | SKIPS | OTHER_DATASETS | RANKS
+
+
+def linked(data, name, builder, megabytes=65, columns="id"):
+    """Large data of any format, as links to the same files."""
+    data.stream(name)
+    files = sorted((data.corpus.root / name).iterdir())
+    copies = 1 + (megabytes << 20) // sum(file.stat().st_size for file in files)
+    links = {data.corpus.root / f"{name}-{copy:03d}-{file.name}": file for copy in range(copies) for file in files}
+    for link, file in links.items():
+        if not link.exists():
+            link.hardlink_to(file)
+    return load_dataset(builder, data_files=list(map(str, links)), split="train", streaming=True).select_columns(
+        columns
+    )
+
+
+def large(name, builder, lanes, then=lambda each: each.shuffle(), batch_size=500, steps=30, **options):
+    return Case(lambda data: then(data(linked(data, name, builder, **options), lanes)), batch_size, steps)
+
+
+def changed(first, second, batch_size=8):
+    return Case(second, batch_size, 60, after=Case(first, batch_size, 23), changes=True)
+
+
+def packed(data, seq_len, source="parquet", **options):
+    return tokens(data, source, **options).pack(seq_len, eos_token_id=0)
+
+
+def two(data):
+    return {"a": tokens(data), "b": tokens(data, "jsonl.gz")}
+
+
+class SavesItself(Augmented):
+    """It is a dataset, or a sampler, whose results depend on all that it has done."""
+
+    calls = 0
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return {"id": index, "calls": self.calls}
+
+    def __iter__(self):
+        self.calls += 1
+        return iter(random.Random(self.calls).sample(range(self.size), self.size))
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+ORDER_2 = {
+    "large parquet": large("large.parquet", "parquet", 3),
+    "large parquet unshuffled": large("large.parquet", "parquet", 3, lambda each: each),
+    "larger parquet": large("large.parquet", "parquet", 1, lambda each: each.shuffle(0, 300, 1), megabytes=500),
+    "largest parquet": large("large.parquet", "parquet", 1, lambda each: each.shuffle(0, 300, 1), megabytes=1500),
+    "large parquet on many lanes": large("large.parquet", "parquet", 100, batch_size=20, steps=8, megabytes=700),
+    "large short lines": large("short.jsonl", "json", 2, batch_size=3000),
+    "large short streams": large("short.jsonl.gz", "json", 2, batch_size=3000),
+    "large text": large("large.txt", "text", 2, batch_size=50, columns="text"),
+    "large tar": large("large.tar", "webdataset", 2, batch_size=100, columns="cls"),
+    "large arrow": large("large.arrow", "arrow", 2),
+    "large take": large("large.parquet", "parquet", 3, lambda each: each.shuffle().take(1000).shuffle(1, 50), 50),
+    "take": Case(lambda data: data().shuffle(0, 40).filter(lambda each: each["id"] % 3).take(300)),
+    "skip": Case(lambda data: data().shuffle(0, 40).skip(300).shuffle(1, 30)),
+    "exclude": Case(lambda data: data(exclude="part-003.parquet").shuffle(0, 40)),
+    "apply": Case(lambda data: data().apply(lambda rows: random.sample(rows, len(rows) // 2), 37)),
+    "batch_by_length": Case(lambda data: tokens(data).batch_by_length(900, window=70), 1),
+    "pack shifted": Case(lambda data: tokens(data).pack(70, eos_token_id=False, bos_token_id=1, shift=True)),
+    "mix by tokens": Case(
+        lambda data: mix(two(data), {0: {"a": 3, "b": 1}, 9000: {"a": 1, "b": 2}}, by="tokens").pack(
+            99, eos_token_id=0, source_ids=True
+        ),
+        4,
+    ),
+    "mix retiring": Case(lambda data: mix(two(data), {"a": 1, "b": 3}, max_passes={"a": 1, "b": 2}), 32),
+    "changed length": changed(lambda data: packed(data, 70), lambda data: packed(data, 300)),
+    "changed shuffle": changed(lambda data: data().shuffle(0, 40).map(noise), lambda data: data().shuffle(1, 90)),
+    "changed files": changed(
+        lambda data: packed(data, 70), lambda data: packed(data, 70, exclude="part-003.parquet").repeat(None)
+    ),
+    "changed into a mixture": changed(tokens, lambda data: mix(two(data), {"a": 1, "b": 1})),
+    "own states": Case(lambda data: SavesItself(300), loader=lambda: {"sampler": SavesItself(300)}),
+    "own states in workers": Case(lambda data: SavesItself(300), loader={"num_workers": 2, "persistent_workers": True}),
+}
+CASES = FORMATS | DEALS | STAGES | MIXTURES | SKIPS | OTHER_DATASETS | RANKS | ORDER_2
 STEPS_OF_SECOND_EPOCH = 12
 COUNTS = ("rows", "tokens", "skipped_rows", "skipped_files")
 
@@ -326,13 +413,18 @@ class Trace:
 
 def run(case, sources, state=None, steps=None):
     """Run a case from its start or from a state, on into its second epoch."""
+    is_strict = state is not None or not case.changes
     if state is None and case.after:
         state = run(case.after, sources).states[-1]
     dataset = case.build(sources)
 
     def one_rank(rank):
         loader = dataset if case.alone else _loader(case, dataset, rank)
-        return _steps(resumed(loader, state) if state else loader, steps or case.steps, bounded=steps is None)
+        if not is_strict:
+            loader.load_state_dict(state, strict=False)
+        return _steps(
+            resumed(loader, state) if state and is_strict else loader, steps or case.steps, bounded=steps is None
+        )
 
     ranks = on_ranks(case.world_size, one_rank) if case.gloo else list(map(one_rank, range(case.world_size)))
     trace = Trace([], [], [])

@@ -36,6 +36,8 @@ FOLDERS = {kind: [file for file in UNEVEN if file.rows or "jsonl" in kind] for k
     "large.parquet": LARGE,
     "large.jsonl": LARGE,
     "large.jsonl.gz": LARGE,
+    **dict.fromkeys(["large.txt", "large.tar", "large.arrow"], LARGE),
+    **dict.fromkeys(["short.jsonl", "short.jsonl.gz"], (File(30_000, 12), File(9000, 80))),
     "large.csv": [File(23_000, 12), File(900, 80)],  # datasets reads 10,000 rows at a time
     "huge-group.parquet": [File(3300, 6000, 3300), File(1900, 6000, 1900)],  # one above 16 MB, and one below
     "many-groups.parquet": [File(40 + 37 * i % 90, 20 + 13 * i % 50, 2) for i in range(36)],

@@ -17,6 +17,7 @@ class Module(lightning.LightningModule):
         super().__init__()
         torch.manual_seed(0)
         self.layer, self.estimates, self.seen, self.validated = torch.nn.Linear(1, 1), estimates, [], []
+        self.own_loader = StatefulDataLoader(range(3), rank=0, world_size=1)
 
     def training_step(self, batch):
         self.seen.append(batch["id"].tolist())
@@ -27,6 +28,12 @@ class Module(lightning.LightningModule):
 
     def validation_step(self, batch, number, dataloader_idx=0):
         self.validated[-1] += batch.tolist()
+
+    def on_train_epoch_end(self):
+        """A loader of the module's own is none of Lightning's business."""
+        for _ in range(2):
+            assert len(list(self.own_loader)) == 3
+        assert self.own_loader._lightning is None
 
     def on_save_checkpoint(self, checkpoint):
         checkpoint["seen"] = len(self.seen)

@@ -301,6 +301,28 @@ def test_trl_keeps_a_recipes_length_and_prepares_its_evaluation(tmp_path, gpt2):
     assert on_ranks(1, run) == [(8, True)]
 
 
+def test_a_run_that_began_without_trls_preparation_goes_on_without_it(tmp_path, gpt2):
+    """As every run of the first release did, through any number of resumes."""
+
+    class Resumable(ResumableTrainerMixin, SFTTrainer):
+        pass
+
+    data = recipe(write(tmp_path / "data", [30, 7], make=lambda i: prose(i, 60))).shuffle().tokenize(gpt2)
+
+    def run(output, resume=None, **options):
+        settings = {"max_steps": 6, "save_steps": 2, "per_device_train_batch_size": 2, "bf16": False}
+        config = SFTConfig(tmp_path / output, max_length=64, **settings, **options, **QUIET)
+        trainer = Resumable(model(len(gpt2)), config, train_dataset=data, processing_class=gpt2)
+        trainer.train(resume and str(tmp_path / resume))
+        return weights(trainer.model)
+
+    def runs(rank):
+        whole = run("a", dataset_kwargs={"skip_prepare_dataset": True})
+        return run("b", "a/checkpoint-2") == run("c", "b/checkpoint-4") == whole
+
+    assert on_ranks(1, runs) == [True]
+
+
 @pytest.mark.newest
 def test_every_trainer_that_trl_exports_is_tested_or_refused(tmp_path):
     tested = {f"{kind}Trainer" for kind, _, _ in TRL_RUNS.values()}

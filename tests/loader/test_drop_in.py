@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from accelerate import skip_first_batches
-from support import recipe, take, write
+from support import on_ranks, recipe, take, write
 from torch.utils.data import DataLoader, IterableDataset
 
 from shardmark import StatefulDataLoader
@@ -53,8 +53,11 @@ def test_a_loader_of_a_stream_is_true(tmp_path):
 
 
 def test_skip_first_batches_is_refused(tmp_path):
-    with pytest.raises(TypeError, match=r"loader\.skip"):
-        skip_first_batches(StatefulDataLoader(recipe(write(tmp_path, [30])), 4), 2)
+    def run(rank):  # in a process of its own, since accelerate keeps a global state
+        with pytest.raises(TypeError, match=r"loader\.skip"):
+            skip_first_batches(StatefulDataLoader(recipe(write(tmp_path, [30])), 4), 2)
+
+    on_ranks(1, run)
 
 
 def test_a_new_loop_after_ctrl_c_in_a_notebook_warns(monkeypatch):

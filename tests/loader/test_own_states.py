@@ -1,7 +1,10 @@
 """Datasets and samplers that have a state_dict of their own, and iterators that go on after an exception."""
 
+import gc
+import multiprocessing
 import os
 import random
+from contextlib import suppress
 from itertools import islice
 
 import pytest
@@ -249,6 +252,17 @@ def test_a_new_loop_tries_the_failed_batch_again(kind):
     assert with_errors(iter(loader), 3)[2] == "error"
     data.bad = ()
     assert take(loader) == take(DataLoader(data, 4))[2:]
+
+
+def test_an_exception_that_leaves_the_loop_ends_the_workers():
+    loader = StatefulDataLoader(Faulty({9}), 4, num_workers=2)
+    gc.disable()
+    try:
+        with suppress(KeyError):
+            take(loader)
+        assert not multiprocessing.active_children()
+    finally:
+        gc.enable()
 
 
 def test_a_replay_that_misses_a_left_out_exception_is_refused():

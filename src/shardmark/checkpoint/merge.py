@@ -25,9 +25,15 @@ _MUST_AGREE = (
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """Join the ranks' states of one step into one that has every lane's latest cursor.
 
-    Any one of them resumes the job; this only makes it faster where the ranks shared no process group::
+    Any one of them resumes the job. This only makes that faster, where the ranks shared no process group.
 
-        loader.load_state_dict(merge_states([state_of_rank_0, state_of_rank_1]))
+    Args:
+        states: What `state_dict` returned on each rank.
+
+    Example:
+        ```python
+        loader.load_state_dict(merge_states([state, state]))
+        ```
     """
     parsed = [parse_state(state) for state in states]
     if not parsed:

@@ -10,10 +10,14 @@ __all__ = ["data_rank"]
 
 
 def data_rank(accelerator: Accelerator) -> dict[str, int]:
-    """The loader's ``rank`` and ``world_size`` under tensor or context parallelism, if it is not to be prepared.
+    """The loader's `rank` and `world_size` under model parallelism, for one that does not go through `prepare`.
 
-    Example::
+    Args:
+        accelerator: Yours. A layout that we do not know, such as Megatron-LM's, raises `ValueError`.
 
-        loader = StatefulDataLoader(data, batch_size=8, **data_rank(accelerator))
+    Example:
+        ```python
+        loader = StatefulDataLoader(data, batch_size=8, **data_rank(Accelerator()))
+        ```
     """
     return dict(zip(("rank", "world_size"), rank_of(accelerator)))

@@ -36,11 +36,16 @@ class _SizedView(_View):
 
 
 class ResumableDataModule(LightningDataModule):
-    """Takes the training loader and, if you like, those for validation.
+    """Hands loaders to Lightning, and saves the training loader's position with each checkpoint.
 
-    Example::
+    Args:
+        train: The training loader.
+        val: A validation loader, or a list or dict of them. Each validation starts from the top.
 
-        trainer.fit(model, datamodule=ResumableDataModule(loader), ckpt_path="last")
+    Example:
+        ```python
+        datamodule = ResumableDataModule(loader)  # trainer.fit(module, datamodule=datamodule, ckpt_path="last")
+        ```
     """
 
     def __init__(

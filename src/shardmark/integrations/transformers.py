@@ -26,11 +26,20 @@ _STREAMS = (datasets.IterableDataset, StatefulIterableDataset)
 
 
 class ResumableTrainerMixin:
-    """Put it in front of any subclass of ``Trainer``. Datasets that are no streams are left to that class::
+    """Makes any subclass of `Trainer` resume a stream exactly. Datasets that are no streams are left to that class.
 
-        class ResumableSFTTrainer(ResumableTrainerMixin, SFTTrainer): ...
+    Args:
+        *args: Those of that class.
+        **kwargs: The same.
 
-    ``train_loader`` is the ``StatefulDataLoader`` once training has begun, for ``stats()`` and ``provenance()``.
+    Attributes:
+        train_loader: The `StatefulDataLoader` once training has begun, for `stats()` and `provenance()`.
+
+    Example:
+        ```python
+        class ResumableSFTTrainer(ResumableTrainerMixin, SFTTrainer):
+            pass
+        ```
     """
 
     train_loader: StatefulDataLoader | None = None
@@ -39,8 +48,8 @@ class ResumableTrainerMixin:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(super().__init__).bind(*args, **kwargs)
         refuse_own_layout(type(self), call.arguments)
-        self._unprepared = call.arguments.get("train_dataset")
         is_trls = any(base.__module__.startswith("trl.") for base in type(self).__mro__)
+        self._unprepared = call.arguments.get("train_dataset") if is_trls else None
         with standing_in(self, call.arguments) if is_trls else nullcontext():
             super().__init__(*call.args, **call.kwargs)
 
@@ -93,19 +102,10 @@ class ResumableTrainerMixin:
             return
         if not self.args.ignore_data_skip:
             self._epochs.skipped = _batches_taken_for_done(self)
-        if (
-            isinstance(saved, dict)
-            and saved.get("format") == 1
-            and isinstance(self._unprepared, StatefulIterableDataset)
-        ):
-            # The release that saved it did not let trl prepare a recipe, and the run goes on as it was.
-            self.train_loader = self._epochs.loader = _loader(
-                self, self._unprepared, self._train_batch_size, "training"
-            )
         try:
             if saved is None:
                 raise StateMismatchError("This checkpoint has no position in the stream: another Trainer made it.")
-            self.train_loader.load_state_dict(saved)
+            _load(self, saved)
         except StateMismatchError as error:
             if not self.args.ignore_data_skip:
                 raise StateMismatchError(
@@ -115,12 +115,30 @@ class ResumableTrainerMixin:
 
 
 class ResumableTrainer(ResumableTrainerMixin, Trainer):
-    """``Trainer``, with the same arguments.
+    """`Trainer`, with the same arguments. Its checkpoints hold the position in the stream.
 
-    Example::
-
-        ResumableTrainer(model, args, train_dataset=stream).train(resume_from_checkpoint=True)
+    Example:
+        ```python
+        trainer = ResumableTrainer(model, TrainingArguments("output", max_steps=2, report_to=[]), train_dataset=data)
+        trainer.train()  # or train(resume_from_checkpoint=True)
+        ```
     """
+
+
+def _load(trainer: Any, saved: Any) -> None:
+    """Release 0.1 did not let trl prepare a recipe, and a run that began so goes on so."""
+    try:
+        trainer.train_loader.load_state_dict(saved)
+    except StateMismatchError as error:
+        if not isinstance(trainer._unprepared, StatefulIterableDataset):
+            raise
+        loader = _loader(trainer, trainer._unprepared, trainer._train_batch_size, "training")
+        try:
+            loader.load_state_dict(saved)
+        except StateMismatchError:
+            raise error from None
+        loader._marks_last = trainer.train_loader._marks_last
+        trainer.train_loader = trainer._epochs.loader = loader
 
 
 def _batches_taken_for_done(trainer: Any) -> int:

@@ -7,7 +7,7 @@ import copy
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,23 +17,19 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from shardmark.checkpoint.cursor import Cursor, parse_cursor, require
 from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.distributed.ranks import RankAndSize
-from shardmark.errors import warn
+from shardmark.errors import damaged_state, warn
 from shardmark.loader import own_state
 from shardmark.loader.adapter import LoaderAdapter
 from shardmark.loader.draws import OWNERS, Draws, SamplerCursor, first_cursor
-from shardmark.order.seeds import derive_seed
+from shardmark.loader.fetch import Fetch, Fetched, FetchJob
 from shardmark.order.sequence import Piece
 from shardmark.order.topology import batches_in_order
-from shardmark.pipeline.global_generators import reseed
-from shardmark.pipeline.origins import NOWHERE, CurrentRow
 from shardmark.pipeline.seeding import seeded
 from shardmark.runtime.adapter import Iteration, Settings, Step
-from shardmark.runtime.collate import Collator
-from shardmark.runtime.failure import Failure, attempt
 from shardmark.runtime.jobs import Executor, InlineExecutor
 from shardmark.runtime.reports import Reports
 
-_MAIN = -1  # in place of a worker's number
+_MAIN = "main"  # in place of a worker's number
 
 
 class IndexedCursor(Cursor, frozen=True):
@@ -45,57 +41,11 @@ class IndexedCursor(Cursor, frozen=True):
     datasets: dict[str, object]  # by the number of the worker
 
 
-class _Job(NamedTuple):
-    key: tuple[int, ...]  # for seeds
-    draws: list[Any]
-    positions: list[int]  # of each draw in the order
-    dataset_state: object = None  # to load first
-
-
-class _Fetched(NamedTuple):
-    batch: Any
-    dataset_state: object
-    warnings: list[str]
-
-
 class _Submitted(NamedTuple):
     worker: int
-    job: _Job
+    job: FetchJob
     step: Step  # as yet without its batch
     sampler: SamplerCursor | None
-
-
-@dataclass(frozen=True)
-class _Fetch:
-    dataset: Any
-    collator: Collator
-    draws_indices: bool  # and we make batches of them
-
-    def __call__(self, job: _Job) -> Generator[_Fetched, None, None]:
-        warnings: list[str] = []
-        with seeded(derive_seed(job.key, job.positions[0])):
-            if job.dataset_state is not None:
-                own_state.load(self.dataset, *own_state.parse(job.dataset_state, 1))
-                reseed(derive_seed(job.key, job.positions[0]))
-            batch = attempt(self._samples, job)
-            dataset_state = own_state.save([self.dataset], warnings.append)
-        if not isinstance(batch, Failure):
-            batch = attempt(self.collator, batch, *job.key, job.positions[0])
-        yield _Fetched(batch, dataset_state, warnings)
-
-    def _samples(self, job: _Job) -> Any:
-        indices = job.draws if self.draws_indices else job.draws[0]
-        if not self.collator.batched:
-            return [self.dataset[indices]]
-        if getattr(self.dataset, "__getitems__", None):
-            return self.dataset.__getitems__(indices)
-        samples = []
-        for number, index in enumerate(indices):
-            if self.draws_indices:  # so that an item's augmentation does not depend on the topology
-                reseed(derive_seed(job.key, job.positions[number]))
-            CurrentRow.set(index if isinstance(index, int) and index >= 0 else NOWHERE)
-            samples.append(self.dataset[index])
-        return samples
 
 
 def _unwrap_sampler(loader: DataLoader[Any]) -> tuple[Any, BatchSampler | None]:
@@ -124,13 +74,13 @@ def warn_of_own_generator(loader: DataLoader[Any]) -> None:
 
 
 class IndexedAdapter(LoaderAdapter):
-    work: _Fetch
+    work: Fetch
 
     def __init__(self, loader: DataLoader[Any], settings: Settings) -> None:
         sampler, batches = _unwrap_sampler(loader)
         batch_size, drop_last = (1, False) if batches is None else (batches.batch_size, batches.drop_last)
         super().__init__(loader.dataset, replace(settings, batch_size=batch_size, drop_last=drop_last))
-        self.work = _Fetch(self.dataset, settings.collator, draws_indices=batches is not None)
+        self.work = Fetch(self.dataset, settings.collator, draws_indices=batches is not None)
         self._draws_batches = settings.collator.batched and batches is None
         is_torchs = type(sampler) is DistributedSampler
         self._sampler = _undistributed(sampler, len(self.dataset)) if is_torchs else sampler
@@ -153,8 +103,8 @@ class IndexedAdapter(LoaderAdapter):
         if not saved.cursors:
             return
         cursor = parse_cursor(IndexedCursor, saved.cursors[0].bookmark)
-        require(cursor, "it has lanes, which map-style data has not")
-        assert cursor
+        if cursor is None:
+            raise damaged_state("its cursor is empty")
         for each in (cursor.sampler.first, cursor.sampler.last) if cursor.sampler else ():
             own_state.parse(each, OWNERS)
         for each in cursor.datasets.values():
@@ -169,8 +119,8 @@ class IndexedAdapter(LoaderAdapter):
             sampler = None
             warn("The sampler's saved state is another rank's, so it is run again from the start of the epoch instead.")
         if workers != cursor.workers and datasets:
-            copies = [datasets[name] for name in sorted(datasets, key=lambda name: name == str(_MAIN))]
-            datasets = {str(_MAIN): copies[0]}
+            copies = [datasets[name] for name in sorted(datasets, key=lambda name: name == _MAIN)]
+            datasets = {_MAIN: copies[0]}
             if any(each != copies[0] for each in copies):
                 warn(
                     f"The dataset's own states were saved with num_workers={cursor.workers}, and differ. With "
@@ -223,7 +173,7 @@ class IndexedAdapter(LoaderAdapter):
         submitted: deque[_Submitted] = deque()
         to_load = {worker: datasets.get(str(worker)) for worker in range(self.settings.num_workers)}
 
-        def unfinished(worker: int) -> list[_Job]:
+        def unfinished(worker: int) -> list[FetchJob]:
             first, *others = (each.job for each in submitted if each.worker == worker)
             return [first._replace(dataset_state=datasets.get(str(worker))), *others]
 
@@ -237,12 +187,12 @@ class IndexedAdapter(LoaderAdapter):
             if not submitted:
                 break
             worker, _, step, sampler = submitted[0]
-            fetched: _Fetched = executor.receive(worker, partial(unfinished, worker))
+            fetched: Fetched = executor.receive(worker, partial(unfinished, worker))
             submitted.popleft()
             for message in fetched.warnings:
                 iteration.reports.warn_once(message)
             if fetched.dataset_state is not None:
-                datasets = datasets | {str(worker if self.settings.num_workers else _MAIN): fetched.dataset_state}
+                datasets = datasets | {str(worker) if self.settings.num_workers else _MAIN: fetched.dataset_state}
             position += step.advance
             yield step._replace(batch=fetched.batch, cursors=self._cursors(position, sampler, datasets))
         lasting = datasets if self.settings.persistent_workers else {}
@@ -255,7 +205,7 @@ class IndexedAdapter(LoaderAdapter):
         if not iteration.restores_objects:
             state.cursors = self.with_own_states(state).cursors
         cursor = self._cursor_of(state)
-        main = cursor.datasets.get(str(_MAIN))
+        main = cursor.datasets.get(_MAIN)
         if main is not None and cursor.datasets | self._main_dataset() != cursor.datasets:
             with seeded(0):  # in case it sets the global generators
                 own_state.load(self.dataset, *own_state.parse(main, 1))
@@ -270,7 +220,7 @@ class IndexedAdapter(LoaderAdapter):
             return {}
         with seeded(0):  # in case it saves the global generators
             saved = own_state.save_if_ready([self.dataset])
-        return {} if saved is None else {str(_MAIN): saved}
+        return {} if saved is None else {_MAIN: saved}
 
     def _cursor_of(self, state: State) -> IndexedCursor:
         cursor = parse_cursor(IndexedCursor, state.cursors[0].bookmark) if state.cursors else None
@@ -282,7 +232,7 @@ class IndexedAdapter(LoaderAdapter):
         cursor = IndexedCursor(self.settings.rank.rank, self.settings.num_workers, sampler, datasets)
         return {0: LaneCursor(count, cursor)}
 
-    def _plan_steps(self, state: State, order: Draws) -> Iterator[tuple[_Job, Step]]:
+    def _plan_steps(self, state: State, order: Draws) -> Iterator[tuple[FetchJob, Step]]:
         step_size, position = self.step_size(state), state.position
         key = (self.settings.seed, state.epoch, self.settings.rank.rank if self._splits_itself else 0)
         while draws := order.take(step_size):
@@ -291,14 +241,14 @@ class IndexedAdapter(LoaderAdapter):
             yield self._plan_step(draws, position, key)
             position += len(draws)
 
-    def _plan_step(self, draws: list[Any], position: int, key: tuple[int, ...]) -> tuple[_Job, Step]:
+    def _plan_step(self, draws: list[Any], position: int, key: tuple[int, ...]) -> tuple[FetchJob, Step]:
         batches = batches_in_order([Piece(0, 0, len(draws))], self._world_size, self.settings.batch_size)
         picks = [[i for _, start, stop in batch for i in range(start, stop)] for batch in batches]
         own = [draws[i] for i in picks[self._rank]]
         sizes = [len(draw) if self._draws_batches else 1 for draw in draws]
         padding = sum(sizes[i] for batch in picks for i in batch) - sum(sizes)
         tags = list(own[0]) if self._draws_batches else own
-        job = _Job(key, own, [position + i for i in picks[self._rank]])
+        job = FetchJob(key, own, [position + i for i in picks[self._rank]])
         return job, Step(None, tags, len(draws), sum(sizes), padding, {})
 
 

@@ -13,8 +13,8 @@ from shardmark.checkpoint.state import State
 _FRAMES = 12  # between Lightning's loop and the loader
 
 
-def calling_fit_loop() -> Any:
-    """Lightning's ``_FitLoop``, if that is what starts or saves its training data."""
+def calling_fit_loop(loader: object) -> Any:
+    """Lightning's ``_FitLoop``, if that is among the callers and has this loader for its training data."""
     frame: Any = sys._getframe(1)
     for _ in range(_FRAMES):
         if (frame := frame.f_back) is None:
@@ -22,7 +22,8 @@ def calling_fit_loop() -> Any:
         if "lightning" in frame.f_globals.get("__name__", ""):
             name = type(owner := frame.f_locals.get("self")).__name__
             if name in ("_FitLoop", "_EvaluationLoop", "_PredictionLoop"):
-                return owner if name == "_FitLoop" else None
+                training = getattr(owner._combined_loader, "flattened", ()) if name == "_FitLoop" else ()
+                return owner if loader in training else None
     return None
 
 

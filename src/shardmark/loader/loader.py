@@ -35,17 +35,26 @@ _GENERATOR_INDEX = 9  # among DataLoader's arguments that follow ``shuffle``
 
 
 class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
-    """A ``DataLoader`` that resumes exactly, on any number of workers and ranks::
+    """A `DataLoader` that resumes exactly, on any number of workers and ranks.
 
-        loader = StatefulDataLoader(stream, batch_size=8, num_workers=4)
-        state = loader.state_dict()  # at any step, on any one rank
-        loader.load_state_dict(state)  # on every rank, before the loop
+    Args:
+        dataset: A stream from `load_dataset(streaming=True)`, a `StatefulIterableDataset`, or any torch dataset.
+        batch_size: The samples of a batch on one rank. `None` gives single samples.
+        shuffle: Whether to shuffle anew in each epoch. It works on streams too.
+        *args: The further arguments of torch's `DataLoader`.
+        seed: Seeds `shuffle=True`, samplers, your functions and the collator. If it is 0, `generator=` supplies it.
+        rank: This process's data rank. By default it comes from `group`, or from `torch.distributed`.
+        world_size: The number of data ranks. Give it together with `rank`.
+        group: The data-parallel process group, or a `DeviceMesh`.
+        sharded: Whether an iterable of your own splits itself by rank. By default the ranks find out.
+        snapshot_every_n_steps: As in torchdata. It has no effect, since every step can be saved.
+        **kwargs: As in torch: `num_workers`, `collate_fn`, `drop_last` and so on. `timeout` also bounds the wait
+            for other ranks. Batches always come in order.
 
-    It takes a ``datasets`` stream, a ``StatefulIterableDataset``, or any torch dataset, and torch's arguments.
-    ``seed`` seeds ``shuffle=True``, samplers, your functions and the collator. The data rank comes from ``rank``
-    and ``world_size``, from ``group`` (a process group or ``DeviceMesh``), or from torch.distributed.
-    ``sharded`` says whether a foreign iterable splits itself by rank; by default we find out.
-    torchdata's ``snapshot_every_n_steps`` is accepted and has no effect, since every step can be saved.
+    Example:
+        ```python
+        loader = StatefulDataLoader(stream, batch_size=8, shuffle=True, num_workers=2)
+        ```
     """
 
     _lightning: TrainingBatches | None = None  # once Lightning iterates it
@@ -87,30 +96,70 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
 
     @property
     def epoch(self) -> int:
-        """The epoch of the running loop, or else of the next."""
+        """The epoch of the running loop, or else of the next.
+
+        Example:
+            ```python
+            for epoch in range(loader.epoch, 2):  # after load_state_dict, this starts at the saved epoch
+                for batch in loader:
+                    pass
+            ```
+        """
         return self._loop.progress.epoch
 
     @property
     def padding(self) -> int:
-        """How many repeats fill up the end of the last step, over all ranks. Only an epoch's last step has any."""
+        """How many repeats fill up the end of the last step, over all ranks. Only an epoch's last step has any.
+
+        Example:
+            ```python
+            for batch in loader:
+                is_padded = loader.padding > 0
+            ```
+        """
         return self._loop.last.step.padding if self._loop.last else 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Pick the next loop's epoch. Naming that of a state just loaded keeps its position."""
+        """Pick the next loop's epoch. This is optional, since a loop that runs out moves on to the next by itself.
+
+        Args:
+            epoch: Counted from 0. Naming that of a state just loaded keeps its position.
+
+        Example:
+            ```python
+            loader.set_epoch(3)
+            ```
+        """
         self._loop.set_next_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last delivered batch, as plain JSON. It waits for no worker and no rank."""
-        fit_loop = self._lightning and calling_fit_loop()
+        """The position after the last delivered batch, as plain JSON. It waits for no worker and no rank.
+
+        Example:
+            ```python
+            state = loader.state_dict()  # on any one rank
+            ```
+        """
+        fit_loop = self._lightning and calling_fit_loop(self)
         return self._lightning.state_dict(fit_loop) if self._lightning and fit_loop else self._state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> ChangeReport | None:
-        """Go on from any one rank's state. ``StateMismatchError`` leaves the loader as it was.
+        """Go on from any one rank's state. Call it on every rank.
 
-        With ``strict=False`` the recipe may differ. Sources go on where they were, and changed stages start afresh::
+        Args:
+            state_dict: What `state_dict` returned, on this cluster or another.
+            strict: With `False` the recipe may differ. Sources go on where they were, and changed stages start afresh.
 
-            report = loader.load_state_dict(state, strict=False)  # the same state on every rank
-            print(report.changes, report.max_repeated_rows)
+        Returns:
+            What changed, if `strict` is `False`.
+
+        Raises:
+            StateMismatchError: The state is damaged, or is for other data. The loader stays as it was.
+
+        Example:
+            ```python
+            loader.load_state_dict(state)
+            ```
         """
         if not strict:
             return self._loop.load_changed(self._adapter(), state_dict)
@@ -118,7 +167,13 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         return None
 
     def close(self) -> None:
-        """Stop the workers and threads at once, as leaving ``with loader:`` does. The state stays."""
+        """Stop the workers and threads at once, as leaving `with loader:` does. The state stays.
+
+        Example:
+            ```python
+            loader.close()
+            ```
+        """
         self._loop.shut_down()
 
     def __enter__(self) -> Self:
@@ -128,16 +183,40 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         self.close()
 
     def seek(self, step: int) -> None:
-        """Make the next batch number ``step`` of this epoch, from 0. Call it on every rank."""
+        """Move within this epoch. Call it on every rank. A step in front of the loaded state is reached by replaying.
+
+        Args:
+            step: The number of the next batch, from 0.
+
+        Example:
+            ```python
+            loader.seek(12)
+            ```
+        """
         adapter = self._adapter()
         self._loop.progress.seek(step, adapter.step_size(self._state()), adapter.fresh)
 
     def skip(self, steps: int) -> None:
-        """Pass over so many steps. Later states keep that."""
+        """Pass over some steps, on every rank. Later states keep that.
+
+        Args:
+            steps: How many.
+
+        Example:
+            ```python
+            loader.skip(3)
+            ```
+        """
         self.seek(self._state().step + whole_number("steps", steps, 0))
 
     def peek(self) -> Any:
-        """The next batch, without consuming it or involving another rank. ``provenance`` then describes it."""
+        """The next batch, without consuming it or involving another rank. `provenance` then describes it.
+
+        Example:
+            ```python
+            batch = loader.peek()
+            ```
+        """
         adapter = self._adapter()
         state = self._upcoming(self._loop.is_running)
         adapter.prepare(state)
@@ -147,18 +226,54 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         return self._to_device(step.batch)
 
     def provenance(self) -> list[list[Origin]]:
-        """For each sample of the last batch, the rows that went into it."""
+        """For each sample of the last batch, the rows that went into it.
+
+        In plain JSON Lines and text, the first call for a part of a file counts the lines in front of it. A batched
+        `map` that changes the number of rows gives each output the origins of its whole batch. One that keeps the
+        number is taken to keep the order.
+
+        Example:
+            ```python
+            loader.peek()
+            source, file, row = loader.provenance()[0][0]
+            ```
+        """
         last = self._loop.last
         if last is None:
             raise RuntimeError("There is no last batch yet: iterate, or call peek().")
         return last.adapter.provenance(last.step.tags)
 
     def explain(self, steps: int = 100_000) -> str:
-        """The plan: how each source is read, the memory, what a resume costs, and a mixture's passes in ``steps``."""
+        """The plan as text: how each source is read, the memory that it needs, and what a resume costs.
+
+        Args:
+            steps: The length of the run, from which a mixture's passes over each source are estimated.
+
+        Example:
+            ```python
+            print(loader.explain())
+            ```
+        """
         return explain.render(self._plan(whole_number("steps", steps)))
 
     def stats(self) -> dict[str, float]:
-        """Counts for a logger. Those of data cover this epoch on all ranks; the rest, this loader's life here."""
+        """Counts for a logger, as a flat dict.
+
+        | Keys | Cover |
+        |---|---|
+        | `epoch`, `step`, `samples`, `padding` | This epoch |
+        | `rows`, `tokens`, `skipped_rows`, `skipped_files`, `dropped_tokens` | The epoch on all ranks |
+        | `rows/NAME`, `tokens/NAME`, `passes/NAME` | The same for each source of a mixture |
+        | `progress` | The share of the epoch that is done, by bytes on disk; the passes of an endless stream |
+        | `retries`, `worker_restarts`, `wait_seconds` | This loader's life in this process |
+
+        For generators and in order 1, `progress` is 0 until the epoch ends.
+
+        Example:
+            ```python
+            print(f"{loader.stats()['progress']:.0%} of the epoch")
+            ```
+        """
         state = self._loop.progress.finished or self._state()
         self._loop.collect_cursors(state)
         reports = self._loop.reports
@@ -184,7 +299,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         return self._adapter().length(self._state)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if (fit_loop := calling_fit_loop()) is None:
+        if (fit_loop := calling_fit_loop(self)) is None:
             return self._iterate()
         if self._lightning is None:
             self._lightning = TrainingBatches(self)

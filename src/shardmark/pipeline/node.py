@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from typing_extensions import Self
 
-from shardmark.checkpoint.cursor import START, Bookmark, Cursor, parse_cursor
+from shardmark.checkpoint.cursor import START, Bookmark, Count, Cursor, parse_cursor
 from shardmark.checkpoint.fingerprint import branch_name
 from shardmark.checkpoint.state import Fingerprint
 from shardmark.pipeline.block import Block
@@ -134,6 +134,12 @@ class StageCursor(Cursor, frozen=True):
     """Where a stage takes up its input again. A stage that has more to remember adds fields."""
 
     input: Bookmark
+
+
+class WindowCursor(StageCursor, frozen=True):
+    """Of a stage that gives out a whole window at a time. ``input`` is where the next one begins."""
+
+    window: Count  # its number
 
 
 S = TypeVar("S", bound=StageCursor)

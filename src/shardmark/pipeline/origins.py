@@ -9,7 +9,19 @@ _FIELD = 1 << FIELD_BITS
 
 
 class Origin(NamedTuple):
-    """A row of a file. ``row`` counts from 0; in JSON Lines it is the line, blank ones included."""
+    """A row of a file, as `provenance` names it.
+
+    Attributes:
+        source: Its name in a mixture.
+        file: Its path or URL.
+        row: Counted from 0. In JSON Lines it is the line, blank ones included.
+
+    Example:
+        ```python
+        loader.peek()
+        files = {origin.file for sample in loader.provenance() for origin in sample}
+        ```
+    """
 
     source: str
     file: str

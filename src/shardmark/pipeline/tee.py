@@ -10,7 +10,7 @@ TEE_BYTES = 512 << 20
 """What is kept of one stream for lanes that are behind. One that falls further back reads it again by itself."""
 
 
-class Stretch(Protocol):
+class Item(Protocol):
     """An item of the stream. It begins where the one before it stops."""
 
     @property
@@ -20,7 +20,7 @@ class Stretch(Protocol):
     def nbytes(self) -> int: ...
 
 
-T = TypeVar("T", bound=Stretch)
+T = TypeVar("T", bound=Item)
 Opener = Callable[[], Iterator[T]]
 """Opens the stream at or before the position that goes with it."""
 

@@ -34,9 +34,16 @@ _MOST_ROWS_A_SAMPLE = 1 << 20
 
 @dataclass(frozen=True)
 class ChangeReport:
-    """What ``load_state_dict(state, strict=False)`` found. No row that was still to come is lost.
+    """What `load_state_dict(state, strict=False)` found. No row that was still to come is lost.
 
-    An edited function shows only when it runs. It is not among ``changes``, but ``max_repeated_rows`` allows for it.
+    Attributes:
+        changes: A line for each. An edited function shows only when it runs, and is not among them.
+        max_repeated_rows: A bound on the rows that come again. It allows for edited functions.
+
+    Example:
+        ```python
+        print(loader.load_state_dict(state, strict=False))
+        ```
     """
 
     changes: tuple[str, ...]

@@ -25,9 +25,10 @@ class Failure:
         return Failure, (_portable(self.error), "".join(lines))
 
     def throw(self) -> NoReturn:
+        """Only once. It lets go of the error, whose traceback would otherwise keep a loop and its workers alive."""
         if self._worker_traceback:
-            raise self.error from WorkerTraceback(self._worker_traceback)
-        raise self.error
+            raise vars(self).pop("error") from WorkerTraceback(self._worker_traceback)
+        raise vars(self).pop("error")
 
 
 def attempt(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -79,6 +79,7 @@ class Loop:
 
     def start_workers(self, adapter: DatasetAdapter) -> None:
         """For the next loop, and ahead of its first batch."""
+        self._started_early = None
         pool = self._executor(adapter, self.progress.current(adapter.fresh))
         assert isinstance(pool, WorkerPool)
         try:

@@ -11,10 +11,9 @@ from typing import NamedTuple
 from shardmark.checkpoint.chain import Link
 from shardmark.checkpoint.cursor import START, Bookmark, parse_cursor, require
 from shardmark.pipeline.checks import add_checks
-from shardmark.pipeline.node import StageCursor
-from shardmark.stages.batch_by_length import BatchCursor
+from shardmark.pipeline.node import StageCursor, WindowCursor
 from shardmark.stages.deal_out import DealCursor, count_chunk_rows
-from shardmark.stages.pack import ConcatCursor, WholeCursor
+from shardmark.stages.pack import ConcatCursor
 from shardmark.stages.repeat import RepeatCursor
 from shardmark.stages.shuffle import ShuffleCursor
 from shardmark.stages.tokenize import DOCUMENTS
@@ -26,7 +25,7 @@ _CURSORS: dict[str, type[StageCursor]] = {  # by the start of a stage's label
     "filter(": TransformCursor,
     "tokenize(": StageCursor,
     "pack(": ConcatCursor,
-    "batch_by_length(": BatchCursor,
+    "batch_by_length(": WindowCursor,
 }
 STAGE_LABELS = tuple(_CURSORS)
 
@@ -72,7 +71,7 @@ def below_stage(label: str, spot: Spot) -> Spot:
     """An empty label stands for a stage that only passes its rows on."""
     kind = next((kind for start, kind in _CURSORS.items() if label.startswith(start)), StageCursor)
     is_whole = kind is ConcatCursor and ", whole" in label
-    cursor = parse_cursor(WholeCursor if is_whole else kind, spot.bookmark.cursor)
+    cursor = parse_cursor(WindowCursor if is_whole else kind, spot.bookmark.cursor)
     inner = cursor.input if cursor else START
     if not label or is_one_for_one(Link("stage", label)):
         return spot._replace(bookmark=_moved_on(inner, spot.bookmark.rows, spot.bookmark.check))

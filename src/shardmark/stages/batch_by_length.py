@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.utils.rnn import pad_sequence
 
-from shardmark.checkpoint.cursor import START, Count
+from shardmark.checkpoint.cursor import START
 from shardmark.order.seeds import derive_seed, permutation
 from shardmark.pipeline.block import Block, Row
 from shardmark.pipeline.lane import Lane
-from shardmark.pipeline.node import AnyNode, Blocks, Stage, StageCursor
+from shardmark.pipeline.node import AnyNode, Blocks, Stage, WindowCursor
 from shardmark.pipeline.origins import Trace, trace
 from shardmark.pipeline.stream import RowStream
 from shardmark.stages.pack_documents import IGNORED, list_lengths, per_token_columns
@@ -22,14 +22,8 @@ from shardmark.stages.pack_documents import IGNORED, list_lengths, per_token_col
 _MOST_PADDING = 0.045  # of a window's batches
 
 
-class BatchCursor(StageCursor, frozen=True):
-    """``input`` is where a window begins."""
-
-    window: Count  # its number
-
-
-class BatchByLength(Stage[BatchCursor]):
-    start = BatchCursor(START, 0)
+class BatchByLength(Stage[WindowCursor]):
+    start = WindowCursor(START, 0)
 
     def __init__(self, parent: AnyNode, max_tokens: int, column: str, window: int, pad: int) -> None:
         super().__init__(parent, f"batch_by_length({max_tokens}, {column!r}, window={window}, pad={pad})")
@@ -41,7 +35,7 @@ class BatchByLength(Stage[BatchCursor]):
     def input_lane(self, lane: Lane) -> Lane:
         return replace(lane, wants=lambda name: name == self._column or lane.wants(name))
 
-    def blocks(self, rows: RowStream, lane: Lane, cursor: BatchCursor) -> Blocks[BatchCursor]:
+    def blocks(self, rows: RowStream, lane: Lane, cursor: WindowCursor) -> Blocks[WindowCursor]:
         number = cursor.window
         while window := rows.next(self._window):
             window = lane.decoded(window)
@@ -56,7 +50,7 @@ class BatchByLength(Stage[BatchCursor]):
             batches = list(map(partial(window.pick, nbytes=window.nbytes), groups))
             number += 1
             data = [self._collate(batch, padded) for batch in batches]
-            yield Block(data, list(map(_trace, batches)), window.skips), BatchCursor(rows.bookmark(), number)
+            yield Block(data, list(map(_trace, batches)), window.skips), WindowCursor(rows.bookmark(), number)
 
     def _lengths(self, block: Block) -> NDArray[Any]:
         lengths = list_lengths(block, self._column) if block.tags else np.zeros(0, int)

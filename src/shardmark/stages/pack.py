@@ -11,7 +11,7 @@ from shardmark.order.seeds import derive_seed, permutation
 from shardmark.pipeline.block import Skip
 from shardmark.pipeline.checks import Checker, sum_of_origins
 from shardmark.pipeline.lane import Lane
-from shardmark.pipeline.node import AnyNode, Blocks, S, Stage, StageCursor
+from shardmark.pipeline.node import AnyNode, Blocks, S, Stage, StageCursor, WindowCursor
 from shardmark.pipeline.origins import NOWHERE, first_code
 from shardmark.pipeline.stream import RowStream
 from shardmark.stages.pack_documents import IGNORED, Documents, Segment
@@ -186,16 +186,10 @@ def _after(documents: list[Segment], tokens: int) -> list[Segment]:
     return left
 
 
-class WholeCursor(StageCursor, frozen=True):
-    """``input`` is where a window of documents begins."""
+class WholePack(Pack[WindowCursor]):
+    start = WindowCursor(START, 0)
 
-    window: Count  # its number
-
-
-class WholePack(Pack[WholeCursor]):
-    start = WholeCursor(START, 0)
-
-    def blocks(self, rows: RowStream, lane: Lane, cursor: WholeCursor) -> Blocks[WholeCursor]:
+    def blocks(self, rows: RowStream, lane: Lane, cursor: WindowCursor) -> Blocks[WindowCursor]:
         window = cursor.window
         while True:
             documents, skips = self._read_window(rows, lane)
@@ -204,7 +198,7 @@ class WholePack(Pack[WholeCursor]):
             sequences = self._best_fit(documents)
             order = permutation(len(sequences), derive_seed(lane.key, lane.index, window))  # or the longest come first
             window += 1
-            yield self.format.block(lane, [sequences[i] for i in order], skips), WholeCursor(rows.bookmark(), window)
+            yield self.format.block(lane, [sequences[i] for i in order], skips), WindowCursor(rows.bookmark(), window)
 
     def _read_window(self, rows: RowStream, lane: Lane) -> tuple[list[Segment], tuple[Skip, ...]]:
         documents: list[Segment] = []
