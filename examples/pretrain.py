@@ -108,7 +108,7 @@ def main():
             args, scratch / "broken", 2, "doomed, 2 workers", kill_at=max(SAVE_EVERY + 3, args.steps * 6 // 10)
         )
         print(f"\nSIGKILL after step {len(killed)}.")
-        resumed = run(args, scratch / "broken", 3, "resumed, 3 workers")
+        resumed = run(args, scratch / "broken", 1, "resumed, 1 worker")
 
     start = resumed[0][0]
     if not start or killed != unbroken[: len(killed)] or resumed != unbroken[start:]:
