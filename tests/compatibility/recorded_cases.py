@@ -8,6 +8,7 @@ import json
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import torch
@@ -313,12 +314,13 @@ RANKS = {
 }
 
 
-def linked(data, name, builder, megabytes=65, columns="id"):
+@cache  # datasets takes a millisecond for each file
+def linked(corpus, name, builder, megabytes=65, columns="id"):
     """Large data of any format, as links to the same files."""
-    data.stream(name)
-    files = sorted((data.corpus.root / name).iterdir())
+    corpus.stream(name)
+    files = sorted((corpus.root / name).iterdir())
     copies = 1 + (megabytes << 20) // sum(file.stat().st_size for file in files)
-    links = {data.corpus.root / f"{name}-{copy:03d}-{file.name}": file for copy in range(copies) for file in files}
+    links = {corpus.root / f"{name}-{copy:03d}-{file.name}": file for copy in range(copies) for file in files}
     for link, file in links.items():
         if not link.exists():
             link.hardlink_to(file)
@@ -328,7 +330,7 @@ def linked(data, name, builder, megabytes=65, columns="id"):
 
 
 def large(name, builder, lanes, then=lambda each: each.shuffle(), batch_size=500, steps=30, **options):
-    return Case(lambda data: then(data(linked(data, name, builder, **options), lanes)), batch_size, steps)
+    return Case(lambda data: then(data(linked(data.corpus, name, builder, **options), lanes)), batch_size, steps)
 
 
 def changed(first, second, batch_size=8):
@@ -375,6 +377,20 @@ ORDER_2 = {
     "large tar": large("large.tar", "webdataset", 2, batch_size=100, columns="cls"),
     "large arrow": large("large.arrow", "arrow", 2),
     "large take": large("large.parquet", "parquet", 3, lambda each: each.shuffle().take(1000).shuffle(1, 50), 50),
+    "nearly large parquet": large("large.parquet", "parquet", 3, megabytes=50),
+    "an estimated size": Case(lambda data: data(data.stream("large.jsonl.bz2"), 1).shuffle(0, 50), 100, 15),
+    "long places": large("long.jsonl", "json", 1, lambda each: each.shuffle(0, 300, 1), 100, megabytes=500),
+    "longest places": large("long.jsonl", "json", 1, lambda each: each.shuffle(0, 300, 1), 100, megabytes=1500),
+    "large shortest lines": large("ids.jsonl", "json", 1, lambda each: each.shuffle(0, 5000, 1), 1000),
+    "large tar on one lane": large("large.tar", "webdataset", 1, batch_size=400, columns="cls"),
+    "shared streams": large("large.jsonl.gz", "json", 5, lambda each: each.shuffle(0, 600, 1).repeat(None), 1500),
+    "streams on many lanes": large("lopsided.jsonl.gz", "json", 1024, batch_size=20, steps=8),
+    "teams of a megabyte": large("many-groups.parquet", "parquet", 64, batch_size=50, steps=8, megabytes=3),
+    "pack as teams after a filter": Case(
+        lambda data: tokens(data, lanes=None).filter(lambda each: each["id"] % 2).pack(2, eos_token_id=0),
+        64,
+        world_size=3,
+    ),
     "take": Case(lambda data: data().shuffle(0, 40).filter(lambda each: each["id"] % 3).take(300)),
     "skip": Case(lambda data: data().shuffle(0, 40).skip(300).shuffle(1, 30)),
     "exclude": Case(lambda data: data(exclude="part-003.parquet").shuffle(0, 40)),

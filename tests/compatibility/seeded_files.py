@@ -38,6 +38,9 @@ FOLDERS = {kind: [file for file in UNEVEN if file.rows or "jsonl" in kind] for k
     "large.jsonl.gz": LARGE,
     **dict.fromkeys(["large.txt", "large.tar", "large.arrow"], LARGE),
     **dict.fromkeys(["short.jsonl", "short.jsonl.gz"], (File(30_000, 12), File(9000, 80))),
+    "large.jsonl.bz2": [File(1500, 2000), File(300)],  # its size is estimated from a sample
+    "long.jsonl": [File(7000, 10_000)],  # 70 MB, so that even a terabyte's places cut it
+    "ids.jsonl": [File(40_000, damage="no text")],
     "large.csv": [File(23_000, 12), File(900, 80)],  # datasets reads 10,000 rows at a time
     "huge-group.parquet": [File(3300, 6000, 3300), File(1900, 6000, 1900)],  # one above 16 MB, and one below
     "many-groups.parquet": [File(40 + 37 * i % 90, 20 + 13 * i % 50, 2) for i in range(36)],
@@ -116,6 +119,7 @@ def _arrow(rows, file):
 def _json_lines(rows, file):
     def line(each):
         broken = file.damage == "lines" and each["id"] % 23 in (0, 1)
+        each = {"id": each["id"]} if file.damage == "no text" else each
         return json.dumps(each)[: -5 if broken else None] + "\n" * (2 if each["id"] % 101 == 50 else 1)
 
     return "".join(map(line, rows)).encode()
