@@ -23,16 +23,13 @@ from isal import igzip  # noqa: E402
 from speed import peak_memory, rate  # noqa: E402
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset  # noqa: E402
+from shardmark.storage.compression import CODECS  # noqa: E402
 
 DATA = ROOT / "org"
 
 
 def loader(where, lanes=None, buffer=1000, batch_size=32):
     return StatefulDataLoader(StatefulIterableDataset(peers.stream(where), lanes=lanes).shuffle(0, buffer), batch_size)
-
-
-def median(function, *args):
-    return statistics.median(in_child(function, *args) for _ in range(3))
 
 
 def memory():
@@ -98,9 +95,8 @@ def compressed():
         resumed = make()
         began = time.perf_counter()
         resumed.load_state_dict(state)
-        for _ in resumed:
-            return time.perf_counter() - began
-        raise AssertionError("the state is at the end")
+        assert sum(1 for _ in islice(resumed, peers.LANES)) == peers.LANES  # a batch of each
+        return time.perf_counter() - began
 
     def decompress(opener, path):
         began = time.perf_counter()
@@ -121,9 +117,14 @@ def compressed():
         def make(folder=path.parent):
             return loader(folder)
 
-        ours = median(resume, make, in_child(state_after, make, copies * 3125 - 20))
-        bare = median(decompress, opener, path)
-        print(f"End of {path.stat().st_size / 1e6:.0f} MB of {name}: resume {ours:.2f} s, decompressor {bare:.2f} s")
+        state = in_child(state_after, make, copies * 3125 - 20)
+        runs = (resume, make, state), (decompress, opener, path), (decompress, CODECS[name], path)
+        rounds = [[in_child(*run) for run in runs] for _ in range(5)]
+        ours, fastest, own = map(statistics.median, zip(*rounds))
+        print(
+            f"End of {path.stat().st_size / 1e6:.0f} MB of {name}: resume {ours:.2f} s, "
+            f"the fastest decompressor alone {fastest:.2f} s, the one that we use {own:.2f} s"
+        )
 
 
 if __name__ == "__main__":

@@ -59,6 +59,7 @@ class Tee(Generic[T]):
         if item is not None:
             self._kept.append(item)
             self._kept_bytes += item.nbytes
+            self.first = min(self.first, item.stop)  # a compressed stream begins at its top, and can serve a late lane
         return item is not None
 
     def _forget(self) -> None:
