@@ -33,7 +33,7 @@ def loader(where, lanes=None, buffer=1000, batch_size=32):
 
 
 def memory():
-    """Both corpora are large enough to fill every lane's places and their read-ahead."""
+    """Whole epochs. Parquet fills every lane's places at both sizes, and zstd only at the larger."""
     baseline = psutil.Process().memory_info().rss / 1e6
     for kind, files in (("parquet", DATA / "parquet"), ("zstd", DATA / "zstd")):
         small, large = (corpus.repeated(DATA / f"{kind}-x{n}", files, n) for n in (4, 40))
