@@ -61,6 +61,8 @@ def _same(first: Any, second: Any) -> bool:
         return has_same_keys and all(_same(first[key], second[key]) for key in first)
     if isinstance(first, list | tuple):
         return isinstance(second, list | tuple) and len(first) == len(second) and all(map(_same, first, second))
+    if type(first) is type(second) and isinstance(first, str | bytes | int):
+        return bool(first == second)
     try:
         if isinstance(first, torch.Tensor):
             torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)

@@ -36,6 +36,7 @@ class Tee(Generic[T]):
         self._items: Iterator[T] | None = None
         self._kept: deque[T] = deque()
         self._kept_bytes = 0
+        self._slowest: object = None  # of the readers, at the last search
         self._error: Exception | None = None
 
     def item_at(self, position: int) -> T | None:
@@ -63,12 +64,18 @@ class Tee(Generic[T]):
         return item is not None
 
     def _forget(self) -> None:
-        needs = list(self.needs.values())
-        needed = min(position for position, _ in needs) if len(needs) >= self._readers else 0
-        while self._kept and (self._kept[0].stop <= needed or self._kept_bytes > TEE_BYTES):
+        while self._kept and (self._kept_bytes > TEE_BYTES or not self._is_needed(self._kept[0])):
             item = self._kept.popleft()
             self._kept_bytes -= item.nbytes
             self.first = max(self.first, item.stop)
+
+    def _is_needed(self, item: T) -> bool:
+        """There may be thousands of readers, so they are searched only when the slowest has passed the item."""
+        if len(self.needs) < self._readers:
+            return True
+        if self._slowest is None or self.needs[self._slowest][0] >= item.stop:
+            self._slowest = min(list(self.needs), key=lambda reader: self.needs[reader][0])
+        return self.needs[self._slowest][0] < item.stop
 
 
 class TeeReader(Generic[T]):

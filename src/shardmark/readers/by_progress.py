@@ -26,6 +26,7 @@ _PASS = 1 << 44  # the length of a pass, in ticks
 _TURN_ROWS = 1024
 LEAST_UNSORTED_WINDOW = _TURN_ROWS // 2
 _FINE_ROWS = 32
+_SMALL_TURN_BYTES = 1 << 20
 _MOST_OFFSETS = 12
 _NO_TIMES = np.zeros(0, np.int64)
 
@@ -63,9 +64,11 @@ class ByProgress(PlaceReader[TimeCursor]):
         while turn := merge.next_turn(self._turn_rows, may_be_short=self._sorts):
             block, times = turn.rows()
             order, nbytes = None, 0
-            if self._sorts and block.tags:  # a part at a time, so that the turn is never held twice
+            if self._sorts and block.tags:  # a part at a time, so that a large turn is never held twice
                 order, nbytes = np.argsort(times, kind="stable"), 0 if block.table is None else block.nbytes
                 times = times[order]
+                if block.table is not None and nbytes <= _SMALL_TURN_BYTES:  # one copy saves a call for each chunk
+                    block = Block(block.table.combine_chunks(), block.tags, block.skips, block.features)
             start, after = 0, turn.start
             while after < turn.stop:
                 before, stop = after, start + self._block_rows
