@@ -93,7 +93,10 @@ def test_kills_cost_no_row(hub, repo, tmp_path):
     reading.state_dict()
     for seconds in random.Random(0).sample(range(20, 200), 8):
         process = multiprocessing.get_context("fork").Process(target=lambda: [take(reading) for _ in range(99)])
+        before = entries(tmp_path)
         process.start()
+        while entries(tmp_path) == before and process.is_alive():  # a busy machine is slow to start it
+            time.sleep(0.005)
         time.sleep(seconds / 1000)
         process.kill()
         process.join()

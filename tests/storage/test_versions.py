@@ -63,7 +63,8 @@ def test_a_disk(tmp_path, kind):
         (tmp_path / "new").write_bytes(edited(path.read_bytes()) if kind != "parquet" else path.read_bytes()[::-1])
         os.replace(tmp_path / "new", path)
 
-    assert_raises_after(replace, stream(tmp_path))
+    options = {"chunksize": 100} if kind == "csv" else {}  # the usual chunk and the next would be the whole file
+    assert_raises_after(replace, stream(tmp_path, **options))
 
 
 def test_any_other_store(tmp_path):
