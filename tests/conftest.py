@@ -28,17 +28,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_sessionstart():
-    """Each of xdist's processes keeps to one core, since waking a thread on another is slow in a virtual machine.
-
-    Forked ranks and workers get all cores back, so that they still race.
-    """
-    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
-        os.register_at_fork(after_in_child=lambda: os.sched_setaffinity(0, cores))
-
-
 def pytest_collection_finish():
     gc.freeze()  # the frameworks' millions of objects would be scanned again and again, and copied in each fork
 
