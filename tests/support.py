@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import fcntl
 import gzip
 import io
 import json
@@ -11,6 +12,7 @@ import os
 import pickle
 import random
 import socket
+import tempfile
 import traceback
 from datetime import timedelta
 from itertools import islice
@@ -154,16 +156,17 @@ def on_ranks(world_size, function, seconds=120):
 
 
 class Tally:
-    """Counts calls across processes."""
+    """Counts calls across forked processes, as bytes appended to a file: a killed worker would keep a lock."""
 
     def __init__(self):
-        self._count = multiprocessing.get_context("fork").Value("q", 0)
+        self._file = tempfile.TemporaryFile("ab", buffering=0)  # noqa: SIM115
+        fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_APPEND)
 
     def __call__(self, row):
-        with self._count.get_lock():
-            self._count.value += 1
+        self._file.write(b".")
         return row
 
     def read(self):
-        count, self._count.value = self._count.value, 0
+        count = os.fstat(self._file.fileno()).st_size
+        self._file.truncate(0)
         return count

@@ -158,15 +158,16 @@ def test_a_connection_without_the_secret_is_not_read():
 @pytest.mark.parametrize("in_step", [True, False])
 def test_one_rank_tries_again_while_the_others_go_on(tmp_path, kind, in_step):
     """With ``in_step`` the others wait in an all-reduce, and otherwise in their loaders."""
-    failures_left = multiprocessing.get_context("fork").Value("i", 0)
+    failures_left, lock = multiprocessing.RawValue("i", 0), multiprocessing.get_context("fork").Lock()
     folder = write(tmp_path, [700, 30, 410])
 
     def flaky(row):
         number = row if isinstance(row, int) else row["id"]
-        with failures_left.get_lock():
-            if number % 97 == 50 and failures_left.value and (kind != "foreign" or dist.get_rank() == 1):
-                failures_left.value -= 1
-                raise DataError("not now")
+        if number % 97 == 50 and failures_left.value and (kind != "foreign" or dist.get_rank() == 1):
+            with lock:  # held only to fail, since a worker that is stopped meanwhile would keep it
+                if failures_left.value:
+                    failures_left.value -= 1
+                    raise DataError("not now")
         return row
 
     class Foreign(Counting):
