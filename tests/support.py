@@ -14,6 +14,7 @@ import random
 import socket
 import tempfile
 import traceback
+import weakref
 from datetime import timedelta
 from itertools import islice
 from multiprocessing.connection import wait
@@ -161,6 +162,7 @@ class Tally:
     def __init__(self):
         self._file = tempfile.TemporaryFile("ab", buffering=0)  # noqa: SIM115
         fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_APPEND)
+        weakref.finalize(self, self._file.close)
 
     def __call__(self, row):
         self._file.write(b".")

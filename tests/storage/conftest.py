@@ -1,7 +1,5 @@
-import boto3
 import pytest
 from hub import Hub
-from moto.server import ThreadedMotoServer
 from support import free_port
 
 
@@ -13,6 +11,9 @@ def web(hub):
 
 @pytest.fixture(scope="module")
 def bucket():
+    import boto3  # here, since the environments of older releases run other tests of this folder without it
+    from moto.server import ThreadedMotoServer
+
     server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
     server.start()
     url = f"http://127.0.0.1:{port}"
