@@ -204,4 +204,5 @@ def test_a_length_that_is_too_small_skips_nothing():
     loader = StatefulDataLoader(Packing(37), 4, num_workers=1, persistent_workers=True)
     with pytest.warns(UserWarning, match="__len__ is wrong: it says 10.*37.*nothing was skipped") as caught:
         assert [ids(loader) for _ in range(3)] == [list(range(37))] * 3
-    assert (len(caught), len(loader)) == (1, 3)
+    ours = [w for w in caught if "use of fork()" not in str(w.message)]  # Python 3.12 warns of any fork beside threads
+    assert (len(ours), len(loader)) == (1, 3)
