@@ -17,7 +17,7 @@ CORE = tests/compatibility tests/runtime/test_epochs.py tests/integrations tests
 	tests/hf/test_translation.py::test_each_method_gives_the_same_rows tests/hf/test_translation.py::test_parquet_options \
 	tests/hf/test_translation.py::test_images_are_decoded_as_datasets_decodes_them \
 	tests/runtime/test_resume.py::test_each_format_gives_the_files_rows_and_resumes \
-	tests/readers/test_files.py::test_a_bad_line_is_named_or_skipped \
+	tests/formats/test_files.py::test_a_bad_line_is_named_or_skipped \
 	tests/storage/test_network.py::test_random_faults_and_a_resume_change_nothing
 QUICK = tests/order tests/checkpoint tests/pipeline tests/stages/test_mixing.py tests/hf tests/runtime/test_epochs.py \
 	tests/loader tests/test_dataset.py tests/test_layout.py tests/compatibility/test_golden.py \

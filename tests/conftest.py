@@ -40,6 +40,15 @@ def hub():
 
 
 @pytest.fixture
+def as_if_large():
+    """A source of over 64 KB is read as one of over 64 MB is."""
+    from support import megabyte_of
+
+    with megabyte_of(1024):
+        yield
+
+
+@pytest.fixture
 def repo(hub):
     """The name of a new dataset repo. Its files go into ``hub.root / repo``."""
     return f"org/{uuid.uuid4().hex}"

@@ -15,11 +15,13 @@ import socket
 import tempfile
 import traceback
 import weakref
+from contextlib import contextmanager
 from datetime import timedelta
 from itertools import islice
 from multiprocessing.connection import wait
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -114,6 +116,15 @@ def noise(_):
 
 def weights(module):
     return torch.cat([parameter.detach().flatten() for parameter in module.parameters()]).tolist()
+
+
+@contextmanager
+def megabyte_of(nbytes):
+    """Scale every size at which reading changes its behaviour. With 1024, a source of over 64 KB is a large one."""
+    from shardmark.order.sizes import SIZES  # the releases that record fixtures import this file too, and lack it
+
+    with patch.object(SIZES, "megabyte", nbytes):
+        yield
 
 
 def free_port():

@@ -7,7 +7,7 @@ from shardmark.loader.loader import StatefulDataLoader
 from shardmark.loading import load_once
 from shardmark.mixing import mix
 from shardmark.pipeline.origins import Origin
-from shardmark.runtime.change import ChangeReport
+from shardmark.planning.change import ChangeReport
 
 __all__ = [
     "ChangeReport",

@@ -18,8 +18,8 @@ from shardmark.checkpoint.finding import find_state
 from shardmark.checkpoint.state import State
 from shardmark.dataset import StatefulIterableDataset
 from shardmark.errors import printable
-from shardmark.loader.explain import render, totals
 from shardmark.loader.loader import StatefulDataLoader
+from shardmark.reports.explain import render, totals
 from shardmark.stages.reweighting import current_weights
 from shardmark.testing import assert_resumes
 

@@ -18,12 +18,12 @@ from shardmark.distributed.ranks import DataRank, given_rank
 from shardmark.errors import agreed, whole_number
 from shardmark.hf.translate import limited, translate
 from shardmark.hf.tree import node_split
+from shardmark.loader.recipe_adapter import Definition, SampleAdapter
 from shardmark.pipeline.lane import FaultPolicy
 from shardmark.pipeline.node import AnyNode, Node
 from shardmark.runtime.adapter import Settings
 from shardmark.runtime.length import Length
 from shardmark.runtime.loop import Hooks, Loop
-from shardmark.runtime.recipe_adapter import Definition, SampleAdapter
 from shardmark.stages import columns
 from shardmark.stages.batch_by_length import BatchByLength
 from shardmark.stages.format import Format, Formatting, Reformat, row_format

@@ -9,22 +9,15 @@ import pytest
 from datasets import concatenate_datasets
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ids, resumed, save, saved, stream, take
+from support import ids, megabyte_of, resumed, save, saved, stream, take
 from uneven import files, on_cluster, samples, unseen_and_repeated, worst_tenth
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset
-from shardmark.runtime import teams
 from shardmark.testing import assert_resumes
 
 pytestmark = pytest.mark.filterwarnings("ignore:shardmark")
 LONG_AND_SHORT = [(500, 2000)] * 8 + [(10_000, 100)] * 8
 KINDS = ["parquet", "jsonl", "jsonl.gz", "csv"]
-
-
-@pytest.fixture
-def as_if_large(monkeypatch):
-    """No source is small enough to be shared, so lanes read their own places, as they do at scale."""
-    monkeypatch.setattr(teams, "SMALL_BYTES", 0)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -48,12 +41,12 @@ def test_long_and_short_rows_are_even_when_packed(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "world_size"), [("parquet", 1), ("parquet", 32), ("jsonl", 8), ("jsonl.gz", 1)])
-def test_lanes_that_read_their_own_places_are_even_too(tmp_path, as_if_large, monkeypatch, kind, world_size):
-    monkeypatch.setattr("shardmark.order.layout._LEAST_PLACE_BYTES", 1)
+def test_lanes_that_read_their_own_places_are_even_too(tmp_path, kind, world_size):
     copies = 8 if kind == "jsonl.gz" else 1
     shapes = [(600 // copies, 1000)] * 12 * copies + [(6000 // copies, 100)] * 12 * copies
     data = StatefulIterableDataset(files(tmp_path, shapes, kind, group=10)).shuffle(buffer_size=50)
-    got = samples(on_cluster(data, world_size))
+    with megabyte_of(4 << 10):  # the files then stand for some gigabytes
+        got = samples(on_cluster(data, world_size))
     assert sorted(row["id"] for row in got) == list(range(79_200))
     assert worst_tenth([row["id"] < 7200 for row in got], [len(row["text"]) for row in got]) < 0.07
 

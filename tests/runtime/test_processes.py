@@ -15,7 +15,7 @@ from support import ids, noise, recipe, resumed, saved, take, write
 from torch_datasets import Augmented, Counting
 
 from shardmark import DataError, StatefulDataLoader
-from shardmark.readers import lines
+from shardmark.formats import lines
 
 
 def workers(loader):

@@ -1,15 +1,15 @@
 """Picks the reader for a leaf of datasets' tree."""
 
+from shardmark.formats import arrow, csv, jsonl, parquet, tar, text, zip
+from shardmark.formats.fallback import FallbackReader
+from shardmark.formats.listed import ListReader
+from shardmark.formats.reader import AnyReader, StreamFiles
+from shardmark.formats.successor import Successor
 from shardmark.hf import tree
 from shardmark.hf.row_lists import row_list_of
 from shardmark.hf.shards import LeafBuilder, StreamShards
 from shardmark.hf.tree import Step
 from shardmark.pipeline.lane import FaultPolicy
-from shardmark.readers import arrow, csv, jsonl, parquet, tar, text, zip
-from shardmark.readers.fallback import FallbackReader
-from shardmark.readers.listed import ListReader
-from shardmark.readers.reader import AnyReader, StreamFiles
-from shardmark.readers.successor import Successor
 from shardmark.storage.cache import DiskCache
 
 READERS: list[type[AnyReader]] = [

@@ -8,10 +8,10 @@ from typing import Any
 import pyarrow as pa
 from datasets import Dataset
 
+from shardmark.formats.listed import RowList
 from shardmark.hf import tree
 from shardmark.hf.tree import Step
 from shardmark.pipeline.block import Data, Row
-from shardmark.readers.listed import RowList
 
 _SAMPLED_ROWS = 256
 

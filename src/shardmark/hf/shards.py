@@ -8,10 +8,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from shardmark.formats.fallback import Redirect
 from shardmark.hf import tree
 from shardmark.hf.tree import Step
 from shardmark.order.seeds import digest
-from shardmark.readers.fallback import Redirect
 
 _RELAYED = ("Arrow", "Csv", "Json", "Parquet", "Text", "Xml")  # builders whose rows do not hold their file's URL
 _SETTINGS = ("n", "num_times", "buffer_size", "step", "offset", "probabilities", "stopping_strategy", "column_names")

@@ -12,6 +12,7 @@ from datasets import IterableDataset
 from datasets.utils.sharding import _merge_gen_kwargs
 
 from shardmark.checkpoint.chain import Shuffling
+from shardmark.formats.fallback import FallbackReader
 from shardmark.hf import tree
 from shardmark.hf.first_rows import FirstRows, can_number
 from shardmark.hf.formats import reader_for
@@ -20,10 +21,9 @@ from shardmark.hf.stand_in import StandIn
 from shardmark.hf.tree import Step, kind_of
 from shardmark.pipeline.lane import FaultPolicy
 from shardmark.pipeline.node import AnyNode
-from shardmark.readers.exclusion import exclude_files
-from shardmark.readers.fallback import FallbackReader
-from shardmark.readers.holdout import Holdout
-from shardmark.readers.source import Source
+from shardmark.sources.exclusion import exclude_files
+from shardmark.sources.holdout import Holdout
+from shardmark.sources.source import Source
 from shardmark.stages import columns
 from shardmark.stages.concatenate import Concatenate
 from shardmark.stages.file_order import ByOrder, FileOrder

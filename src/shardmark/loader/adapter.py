@@ -12,7 +12,7 @@ from shardmark.checkpoint.state import State
 from shardmark.order.seeds import derive_seed
 from shardmark.runtime.adapter import DatasetAdapter
 from shardmark.runtime.jobs import Executor, InlineExecutor
-from shardmark.runtime.reports import Reports
+from shardmark.runtime.notices import Reports
 
 
 class LoaderAdapter(DatasetAdapter):

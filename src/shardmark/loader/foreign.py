@@ -20,8 +20,8 @@ from shardmark.pipeline.origins import Origin, Tag
 from shardmark.runtime.adapter import Iteration, Settings, Step
 from shardmark.runtime.delivery import Delivery, Ending
 from shardmark.runtime.jobs import Executor, InlineExecutor
+from shardmark.runtime.notices import Reports
 from shardmark.runtime.progress import Objects
-from shardmark.runtime.reports import Reports
 from shardmark.runtime.runs import RunBuffer
 from shardmark.runtime.workers import WorkerPool
 

@@ -27,7 +27,7 @@ from shardmark.order.topology import batches_in_order
 from shardmark.pipeline.seeding import seeded
 from shardmark.runtime.adapter import Iteration, Settings, Step
 from shardmark.runtime.jobs import Executor, InlineExecutor
-from shardmark.runtime.reports import Reports
+from shardmark.runtime.notices import Reports
 
 _MAIN = "main"  # in place of a worker's number
 

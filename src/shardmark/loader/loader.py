@@ -15,7 +15,6 @@ from shardmark.checkpoint.state import State
 from shardmark.dataset import StatefulIterableDataset, as_recipe
 from shardmark.distributed.ranks import find_rank, given_rank
 from shardmark.errors import agreed, whole_number
-from shardmark.loader import explain
 from shardmark.loader.accelerated import AcceleratedLoader, rank_of
 from shardmark.loader.adapter import LoaderAdapter
 from shardmark.loader.foreign import ForeignAdapter
@@ -24,8 +23,9 @@ from shardmark.loader.lightning_hooks import TrainingBatches, calling_fit_loop
 from shardmark.loader.pinning import pinned
 from shardmark.loader.streams import StreamAdapter
 from shardmark.pipeline.origins import Origin
+from shardmark.planning.change import ChangeReport
+from shardmark.reports import explain
 from shardmark.runtime.adapter import Settings, Step
-from shardmark.runtime.change import ChangeReport
 from shardmark.runtime.collate import Collator
 from shardmark.runtime.failure import Failure
 from shardmark.runtime.loop import Hooks, Loop

@@ -6,14 +6,14 @@ from typing import Any
 from shardmark.checkpoint.encoding import parse_state
 from shardmark.checkpoint.state import State
 from shardmark.errors import DataError, StateMismatchError
-from shardmark.loader import explain
 from shardmark.loader.adapter import LoaderAdapter
+from shardmark.loader.recipe_adapter import RecipeAdapter
 from shardmark.order.sequence import PieceQueue, walk
 from shardmark.order.topology import Topology, divisors
+from shardmark.planning.change import ChangeReport
+from shardmark.reports import explain
 from shardmark.runtime.adapter import Iteration, Step
-from shardmark.runtime.change import ChangeReport
 from shardmark.runtime.delivery import Delivery, Ending
-from shardmark.runtime.recipe_adapter import RecipeAdapter
 from shardmark.runtime.runs import RunBuffer
 
 _NOTABLE_REPEATS = 1.25

@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 
 from shardmark.order.deal import Span, ranks_by_low_bits
 from shardmark.order.seeds import derive_seed, random_keys
+from shardmark.order.sizes import SIZES
 
-_LEAST_PLACE_BYTES = 2 << 20  # unless so many places are to be open at once; a shorter one costs more requests
-_LONG_PLACE_BYTES = 32 << 20  # against this, a footer is cheap
 _LEAST_PLACES = 10  # of a lane, for it to be a fair sample
 _MOST_PLACES_IN_A_ROW = 32
 _SLACK = 0.2  # of a place, by which a file may exceed its places
@@ -129,8 +128,8 @@ class Layout:
 
 
 def _place_bytes(lane_bytes: float, cuts: int) -> float:
-    places = min(max(lane_bytes / _LONG_PLACE_BYTES, _LEAST_PLACES, cuts), _MOST_PLACES_IN_A_ROW * cuts)
-    return max(lane_bytes / places, min(_LEAST_PLACE_BYTES, lane_bytes / cuts))
+    places = min(max(lane_bytes / SIZES.long_place, _LEAST_PLACES, cuts), _MOST_PLACES_IN_A_ROW * cuts)
+    return max(lane_bytes / places, min(SIZES.least_place, lane_bytes / cuts))
 
 
 def _in_columns(places: int, lanes: int, seed: int | None) -> NDArray[np.intp]:

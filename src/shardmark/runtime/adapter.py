@@ -12,12 +12,12 @@ from shardmark.distributed.coordinator import Coordinator
 from shardmark.distributed.ranks import DataRank
 from shardmark.order.seeds import derive_seed
 from shardmark.pipeline.origins import Origin, OriginLookup, Tag, Trace
-from shardmark.runtime.change import ChangeReport
+from shardmark.planning.change import ChangeReport
 from shardmark.runtime.collate import Collator
 from shardmark.runtime.jobs import Executor, Work
 from shardmark.runtime.lookup import IndexLookup
+from shardmark.runtime.notices import Reports
 from shardmark.runtime.progress import Objects
-from shardmark.runtime.reports import Reports
 from shardmark.stages.reweighting import current_weights
 
 

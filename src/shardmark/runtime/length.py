@@ -7,17 +7,17 @@ from itertools import islice
 
 from shardmark.checkpoint.state import State
 from shardmark.errors import DataError
+from shardmark.formats.parquet import ParquetReader
 from shardmark.order.deal import Span
 from shardmark.order.topology import LANES_PER_RANK
 from shardmark.pipeline.context import ProcessContext
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
-from shardmark.readers.parquet import ParquetReader
-from shardmark.readers.source import Source
 from shardmark.runtime.adapter import Step
 from shardmark.runtime.jobs import Job
+from shardmark.runtime.notices import Reports
 from shardmark.runtime.recipe import Recipe
-from shardmark.runtime.reports import Reports
+from shardmark.sources.source import Source
 from shardmark.stages.concatenate import Concatenate
 from shardmark.stages.repeat import Repeat
 

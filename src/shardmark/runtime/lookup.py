@@ -6,7 +6,7 @@ from shardmark.checkpoint.fingerprint import BRANCH_SEPARATOR
 from shardmark.errors import DataError
 from shardmark.pipeline import origins
 from shardmark.pipeline.origins import Origin
-from shardmark.readers.source import Source
+from shardmark.sources.source import Source
 
 UNNAMED = "data"
 """What origins and totals call the source of a recipe that has only one."""

@@ -13,12 +13,12 @@ from shardmark.checkpoint.encoding import dump_state
 from shardmark.checkpoint.state import State
 from shardmark.distributed.peers import Peers
 from shardmark.errors import summary, whole_number
+from shardmark.planning.change import ChangeReport
 from shardmark.runtime.adapter import DatasetAdapter, Iteration, Step
-from shardmark.runtime.change import ChangeReport
 from shardmark.runtime.failure import Failure
 from shardmark.runtime.jobs import Executor, InlineExecutor
+from shardmark.runtime.notices import Reports
 from shardmark.runtime.progress import Objects, Progress
-from shardmark.runtime.reports import Reports
 from shardmark.runtime.workers import WorkerPool
 
 RANK_TIMEOUT = 900.0

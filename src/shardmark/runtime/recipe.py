@@ -15,13 +15,13 @@ from shardmark.pipeline.checks import Checker
 from shardmark.pipeline.context import ProcessContext
 from shardmark.pipeline.lane import FaultPolicy, Lane
 from shardmark.pipeline.node import AnyNode
-from shardmark.readers.source import ALL_ROWS, Source
-from shardmark.runtime import chains, order1, order2
-from shardmark.runtime.change import Change, ChangeReport
+from shardmark.planning import chains, order1, order2
+from shardmark.planning.change import Change, ChangeReport
+from shardmark.planning.teams import Planner
 from shardmark.runtime.jobs import Job, Run
 from shardmark.runtime.lane_reader import Collate, LaneReader
 from shardmark.runtime.lookup import SourceLookup
-from shardmark.runtime.teams import Planner
+from shardmark.sources.source import ALL_ROWS, Source
 from shardmark.stages import reweighting
 from shardmark.stages.interleave import Interleave
 from shardmark.stages.slice import Slice

@@ -10,7 +10,7 @@ from shardmark.errors import StateMismatchError
 from shardmark.order.sequence import Piece
 from shardmark.pipeline.lane import FaultPolicy
 from shardmark.runtime.jobs import Executor, Job, Run
-from shardmark.runtime.reports import Reports
+from shardmark.runtime.notices import Reports
 
 log = logging.getLogger("shardmark")
 

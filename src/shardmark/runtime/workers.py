@@ -16,7 +16,7 @@ from shardmark.errors import warn
 from shardmark.pipeline.origins import CODE_BYTES, CurrentRow
 from shardmark.runtime.adapter import DatasetAdapter
 from shardmark.runtime.failure import Failure
-from shardmark.runtime.reports import Reports
+from shardmark.runtime.notices import Reports
 from shardmark.runtime.worker import PING, WorkerSetup, main
 
 _MAX_DEATHS = 3  # in a row, with nothing delivered in between

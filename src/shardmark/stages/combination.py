@@ -16,7 +16,7 @@ from shardmark.order.seeds import GOLDEN
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Node
 from shardmark.pipeline.stream import RowStream
-from shardmark.readers.source import Source
+from shardmark.sources.source import Source
 
 DRAWS = 64
 """So many make a block."""

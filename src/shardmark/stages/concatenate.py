@@ -10,7 +10,7 @@ from shardmark.pipeline.block import join
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Blocks
 from shardmark.pipeline.stream import RowStream
-from shardmark.readers.source import Source
+from shardmark.sources.source import Source
 from shardmark.stages.combination import DRAWS, FIRST_DRAW, Combination, DrawCursor, Draws, LaneOrder, pick_by_weight
 from shardmark.stages.interleave import Interleave
 

@@ -6,12 +6,11 @@ from dataclasses import replace
 from shardmark.checkpoint.chain import Shuffling
 from shardmark.checkpoint.cursor import START, Count, require
 from shardmark.order.seeds import derive_seed, permutation
+from shardmark.order.sizes import SIZES
 from shardmark.pipeline.checks import sum_of_origins
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Blocks, Stage, StageCursor
 from shardmark.pipeline.stream import RowStream
-
-_BLOCK_BYTES = 1 << 20  # a window is gathered in pieces this large, and never copied whole
 
 
 class ShuffleCursor(StageCursor, frozen=True):
@@ -52,7 +51,7 @@ class Shuffle(Stage[ShuffleCursor]):
             if window is None:
                 return
             nbytes = 0 if window.table is None else window.nbytes
-            step = 1 + size * _BLOCK_BYTES // (1 + nbytes)
+            step = 1 + size * SIZES.shuffled_block // (1 + nbytes)
             done_a_row = (rows.done - done_before) / max(1, size)
             for start in range(rows_out, max(size, rows_out + 1), step):
                 block = window.pick(order[start : start + step], nbytes)

@@ -1,0 +1,1 @@
+"""One format a file. Each turns the bytes of a file into pieces of rows, under the protocol of reader.py."""

@@ -1,0 +1,347 @@
+"""JSON Lines. A plain file is cut at line starts; a compressed one is dealt whole or by stride.
+
+Each line is parsed and cast by itself, so no value depends on where reading began.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+import numpy as np
+from datasets import Features
+from numpy.typing import NDArray
+
+from shardmark.checkpoint.cursor import Count, Cursor, require
+from shardmark.errors import DataError, FetchError, summary
+from shardmark.formats import lines
+from shardmark.formats.reader import (
+    FULL,
+    Access,
+    Bounds,
+    FilePiece,
+    Footprint,
+    Profile,
+    Reader,
+    Reading,
+    RowNumber,
+    StreamFiles,
+    UnreadableFile,
+)
+from shardmark.formats.sequential import Chunk, Stride
+from shardmark.order.deal import Span
+from shardmark.order.sizes import SIZES
+from shardmark.pipeline.block import Block, Row, no_rows
+from shardmark.pipeline.features import Caster
+from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.node import Blocks
+from shardmark.pipeline.origins import Address
+from shardmark.storage.compression import CODECS, SAMPLE_BYTES, estimate_size, read_head
+from shardmark.storage.fetch import REQUEST_BYTES, stream_range
+from shardmark.storage.retry import Retrier
+
+QUICK_LOCAL_BYTES = 64 << 20
+QUICK_REMOTE_BYTES = REQUEST_BYTES
+"""How much an error may read to find the number of its line."""
+
+_LENIENT = json.JSONDecoder()
+_SPACE = re.compile(r"\s*")
+_decode = msgspec.json.Decoder(dict).decode
+_LINE_BASED_NAME = re.compile(r"\.(jsonl|ndjson)\b")
+
+
+class LineCursor(Cursor, frozen=True):
+    """In a plain file. In any other, the cursor is the number of the next row."""
+
+    offset: Count  # of the next line
+    row: Count  # its number, counted from the span's first
+
+
+class JsonLinesReader(Reader[LineCursor | int]):
+    """Files that turn out to hold a JSON array or indented objects are left to the fallback."""
+
+    kind = "json"
+    cursor_type = LineCursor | RowNumber
+
+    def __init__(self, stream: StreamFiles) -> None:
+        super().__init__(stream.listing, stream.policy)
+        self._features: Mapping[str, Any] | None = stream.features
+        self._fallback = stream.fallback
+        self._has_features = stream.features is not None
+        self._has_inferred = False
+        self._piece_bytes = SIZES.piece  # of a plain file
+        self._casters: dict[tuple[str, ...], Caster] = {}  # by the columns that are wanted
+        self._line_based: dict[int, bool] = {}
+        self._line_ends: dict[int, dict[int, int]] = {}  # for each file, how many lie in front of some offsets
+
+    @classmethod
+    def create(cls, stream: StreamFiles) -> "JsonLinesReader | None":
+        if stream.format != "Json" or not stream.codecs or not stream.codecs <= {"", *CODECS}:
+            return None
+        config = stream.config
+        has_options = config.field is not None or config.encoding != "utf-8" or config.encoding_errors is not None
+        holds_agent_traces = {"harness", "trace"} <= set(stream.features or ())  # datasets rewrites those
+        return None if has_options or holds_agent_traces else cls(stream)
+
+    def access(self) -> Access:
+        sizes = self.sizes()
+        largest = sizes.index(max(sizes))
+        if not self._has_lines(largest, self.retrier()):
+            return "replaying"
+        return "decompressing" if self.files[largest].codec else "seeking"
+
+    def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
+        return sum(weights) if self.access() == "seeking" else super().count_units(weights, bounds)
+
+    def footprint(self, file: int) -> Footprint:
+        return self._fallback.footprint(file) if self.access() == "replaying" else super().footprint(file)
+
+    def prepare(self, lane: Lane) -> None:
+        self._infer_features(lane)
+        if self.access() == "seeking" and not self.is_small():  # short rows take up many times their text
+            head = read_head(max(self.files, key=lambda file: file.size), self.retrier())
+            line_bytes = len(head) // (1 + sum(bool(line.strip()) for line in head.split(b"\n")))
+            self._piece_bytes = min(SIZES.piece, max(SIZES.least_piece, 2 * lines.CHUNK_LINES * line_bytes))
+
+    def _infer_features(self, lane: Lane) -> None:
+        """datasets 4 leaves the features unknown. Infer them once, as later releases do, from its first rows."""
+        if self._features is not None or self._has_inferred or self.access() == "replaying":
+            return
+        first = next((number for number, file in enumerate(self.files) if file.size), 0)
+        try:
+            block, _ = next(self._fallback.read(self.reading(lane, Span(first)), None), (None, None))
+        except UnreadableFile:  # a bad line: the rows stay as they are parsed
+            block = None
+        if block and block.table is not None:
+            self._features = Features.from_arrow_schema(block.table.schema)
+        self._has_inferred = True
+
+    def weigh(self, file: int, bounds: Bounds) -> int:
+        size = self.files[file].size
+        return max(0, min(size, bounds.stop or size) - bounds.start) if self._seeks(file) else size
+
+    def find(self, reading: Reading, rows: int) -> tuple[int, int | None]:
+        seen, line = super().find(reading, rows)
+        if line is None or not self._seeks(reading.span.file):
+            return seen, line
+        file = self.files[reading.span.file]
+        for piece in lines.read_plain(file, 0, file.size, reading.retrier):
+            if line < len(piece.lines):
+                return seen, piece.start + sum(map(len, piece.lines[:line]))
+            line -= len(piece.lines)
+        raise FetchError("it has changed while it was read", file.name)
+
+    def row_number(self, address: Address, quickly: bool = False) -> int | None:
+        """Lines in front of a seek are counted only when someone asks, and then once."""
+        if not address.anchor:
+            return address.row
+        file = self.files[address.file]
+        counted = self._line_ends.setdefault(address.file, {0: 0})
+        stop = address.anchor - 1  # the first line of the span follows the first line end from here on
+        start = max(offset for offset in list(counted) if offset <= stop)
+        if quickly and stop - start > (QUICK_REMOTE_BYTES if file.protocol else QUICK_LOCAL_BYTES):
+            return None
+        for data in stream_range(file, start, stop, self.retrier(), REQUEST_BYTES):
+            counted[start + len(data)] = counted[start] + lines.count_line_ends(data)
+            start += len(data)
+        return counted[stop] + 1 + address.row
+
+    def read(self, reading: Reading, cursor: LineCursor | int | None) -> Blocks[LineCursor | int]:
+        if isinstance(cursor, LineCursor):
+            return self._read_plain(reading, cursor)
+        return self._read_any(reading, cursor, Stride(reading, cursor, partial(self._chunks, reading)))
+
+    def _chunks(self, reading: Reading) -> Iterator[Chunk[lines.Lines]]:
+        file = self.files[reading.span.file]
+        return lines.read_compressed(file, reading.open(file), exact=False)
+
+    def _read_any(self, reading: Reading, row: int | None, stride: Stride) -> Blocks[LineCursor | int]:
+        if not self._has_lines(reading.span.file, reading.retrier):
+            yield from self._fallback.read(reading, row)
+        elif self.files[reading.span.file].codec:
+            yield from self._read_compressed(reading, stride)
+        else:
+            require(row is None, "the cursor of a plain file has no offset")
+            yield from self._read_plain(reading, None)
+
+    def _read_plain(self, reading: Reading, cursor: LineCursor | None) -> Blocks[LineCursor]:
+        file = self.files[reading.span.file]
+        anchor, stop = self._byte_range(reading)
+        offset, row = (cursor.offset, cursor.row) if cursor else (anchor, 0)
+        require(not file.codec and anchor + row <= offset <= max(anchor, file.size), "a cursor lies outside its file")
+        code = reading.first_code(anchor)
+        try:
+            for piece in lines.read_plain(file, offset, stop, reading.retrier):
+                block = self._load(reading, piece.lines, code + row, piece.start, None)
+                row += len(piece.lines)
+                yield block, LineCursor(piece.stop, row)
+        except lines.LineTooLong as error:
+            raise UnreadableFile(reading.lane.error(str(error), code + row), counts=True) from None
+
+    def _read_compressed(self, reading: Reading, stride: Stride) -> Blocks[int]:
+        picks = stride.pick()
+        while True:
+            try:
+                chunk, indices = next(picks)
+            except StopIteration:
+                return
+            except FetchError:
+                raise
+            except DataError as error:
+                raise UnreadableFile(error, stride.counts_faults) from None
+            yield self._load(reading, chunk.payload, reading.first_code() + chunk.first, None, indices), chunk.stop
+
+    def profile(self, file: int) -> Profile | None:
+        return None if self.access() == "seeking" else super().profile(file)
+
+    def pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
+        number = reading.span.file
+        if self._seeks(number, reading.retrier):
+            yield from self._plain_pieces(reading, start)
+        elif reading.span.cut(1):  # it is cut only if it is among plain files, and then one span reads it whole
+            whole = replace(reading, span=Span(number))
+            is_ours = self._has_lines(number, reading.retrier)
+            yield from self._compressed_pieces(whole) if is_ours else self._fallback.pieces(whole, start)
+
+    def _plain_pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
+        """A piece holds the lines that begin in one of so many equal byte ranges."""
+        first, stop = self._byte_range(reading)
+        count = -(-(stop - first) // self._piece_bytes)
+        for index in range(start * count // FULL, count):
+            anchor, end = (first + (stop - first) * edge // count for edge in (index, index + 1))
+            code = reading.first_code(anchor)
+            found, skips = lines.LineRange([], end, end), []
+            try:
+                for each in lines.read_plain(self.files[reading.span.file], anchor, end, reading.retrier):
+                    found = each
+            except lines.LineTooLong as error:
+                too_long = reading.lane.error(str(error), code + len(found.lines))
+                skips.append(self.policy.reject(too_long, reading.lane.branch))
+            load = partial(self._load, reading, found.lines, code, found.start)
+            begins, ends = index * FULL // count, (index + 1) * FULL // count
+            yield FilePiece(begins, ends, len(found.lines), found.stop - found.start, load, tuple(skips))
+
+    def _compressed_pieces(self, reading: Reading) -> Iterator[FilePiece]:
+        file, bounds = self.files[reading.span.file], reading.bounds
+        raw = reading.open(file)
+        size = max(1, estimate_size(file, raw.read(SAMPLE_BYTES)))
+        raw.seek(0)  # within the first request, which is still held
+        done = begin = 0
+        try:
+            for chunk in lines.read_compressed(file, raw, exact=True, is_fine=not self.is_small()):
+                done += chunk.nbytes
+                end = max(begin + 1, done * FULL // size)
+                load = partial(self._load, reading, chunk.payload, reading.first_code() + chunk.first, None)
+                yield FilePiece(begin, end, chunk.stop - chunk.first, chunk.nbytes, load).within(bounds, chunk.first)
+                begin = end
+                if bounds.stop is not None and chunk.stop >= bounds.stop:
+                    return
+        except FetchError:
+            raise
+        except DataError as error:
+            yield FilePiece.of(no_rows(self.policy.reject(error, reading.lane.branch, 0, 1)), begin, begin + 1)
+
+    def _load(
+        self,
+        reading: Reading,
+        found: lines.Lines,
+        first_code: int,
+        first_byte: int | None,
+        indices: NDArray[np.intp] | None,
+    ) -> Block:
+        """Some of these lines as rows. ``first_byte`` is where the lines begin, if the file is plain."""
+        picked: Sequence[int] = range(len(found)) if indices is None else indices.tolist()
+        if b"\n" in found or b"\r\n" in found:  # of which a small file can have millions
+            picked = [index for index in picked if found[index] not in (b"\n", b"\r\n")]
+        caster = self._caster(reading.lane.wants)
+        cast = caster.rows if caster else list
+        block = Block([], [], features=caster.features if caster else None)
+        try:
+            parsed = list(map(_decode, map(found.__getitem__, picked)))
+            block.data, block.tags = cast(parsed), list(map(first_code.__add__, picked))
+        except Exception:  # some line is blank, odd or bad, so go through them one by one
+            parsed, starts = [], list(accumulate(map(len, found), initial=first_byte or 0))
+            for index in picked:
+                try:
+                    if line := found[index].removeprefix(codecs.BOM_UTF8).strip():
+                        rows = _parse_leniently(line)
+                        parsed += rows
+                        block.data += [cast([row])[0] for row in rows]
+                        block.tags += [first_code + index] * len(rows)
+                except Exception as error:
+                    offset = None if first_byte is None else starts[index]
+                    bad_line = _bad_line(reading.lane, error, first_code + index, offset)
+                    block.skips += (self.policy.reject(bad_line, reading.lane.branch),)
+        if self._features and block.data is not parsed:
+            reading.warn_of_extra_fields(set().union(*parsed) - self._features.keys())
+        return block
+
+    def _caster(self, wants: Callable[[str], bool]) -> Caster | None:
+        if not self._features:
+            return None
+        wanted = tuple(filter(wants, self._features))
+        if wanted not in self._casters:
+            self._casters[wanted] = Caster(self._features, wants)
+        return self._casters[wanted]
+
+    def _byte_range(self, reading: Reading) -> tuple[int, int]:
+        bounds, size = reading.bounds, self.files[reading.span.file].size
+        own = reading.span.cut((size if bounds.stop is None else bounds.stop) - bounds.start)
+        return bounds.start + own.start, bounds.start + own.stop
+
+    def _seeks(self, file: int, retrier: Retrier | None = None) -> bool:
+        return not self.files[file].codec and self._has_lines(file, retrier or self.retrier())
+
+    def _has_lines(self, number: int, retrier: Retrier) -> bool:
+        if number not in self._line_based:
+            file = self.files[number]
+            # The name saves a request. But datasets infers no features from an array, so then the first file is read.
+            is_named = file.protocol and _LINE_BASED_NAME.search(file.name)
+            is_trusted = not file.size or (
+                is_named and (self._has_features or (number and self._has_lines(0, retrier)))
+            )
+            self._line_based[number] = bool(is_trusted) or _looks_line_based(read_head(file, retrier))
+        return self._line_based[number]
+
+
+def _parse_leniently(line: bytes) -> list[Row]:
+    """Python's own parser takes NaN and Infinity, which its writer emits. A line may hold several objects."""
+    text, start = line.decode(), 0
+    rows: list[Row] = []
+    while start < len(text):
+        value, stop = _LENIENT.raw_decode(text, start)
+        is_array_of_rows = isinstance(value, list) and value and all(isinstance(each, dict) for each in value)
+        if not isinstance(value, dict) and not is_array_of_rows:
+            raise ValueError(f"it holds a {type(value).__name__}, not an object")
+        rows += value if is_array_of_rows else [value]
+        start = stop + len(_SPACE.match(text, stop)[0])  # type: ignore[index]
+    return rows
+
+
+def _bad_line(lane: Lane, error: Exception, code: int, offset: int | None) -> DataError:
+    place = lane.error("", code)
+    line = f"the line at byte {offset}" if place.row is None else f"line {place.row + 1}"
+    if isinstance(error, RecursionError):
+        return DataError(f"{line} is nested too deeply", place.file, place.row)
+    cause = summary(error)
+    if isinstance(error, json.JSONDecodeError):
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    if place.row is not None and offset is not None:
+        cause += f"; the line begins at byte {offset}"
+    return DataError(f"{line} is no valid row of this stream: {cause}", place.file, place.row)
+
+
+def _looks_line_based(head: bytes) -> bool:
+    """False for an array, for indented objects and for old Mac line ends. Mere damage is left to the reader."""
+    text = head.removeprefix(codecs.BOM_UTF8).lstrip()
+    first_line, newline, _ = text.partition(b"\n")
+    if text.startswith(b"[") or b"}\r{" in first_line:
+        return False
+    if not newline or not text.startswith(b"{"):
+        return True
+    return re.search(rb"^\{.*\}\s*$", text, re.MULTILINE) is not None  # an indented object has no such line

@@ -1,0 +1,159 @@
+"""Whole lines from a file: by byte range if it is plain, front to back if it is compressed."""
+
+import io
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from shardmark.errors import DataError, summary
+from shardmark.formats.sequential import Chunk
+from shardmark.order.sizes import SIZES
+from shardmark.storage.compression import CODECS, CORRUPT_STREAM
+from shardmark.storage.fetch import REQUEST_BYTES, read_range
+from shardmark.storage.files import File
+from shardmark.storage.retry import Retrier
+
+MAX_ROW_BYTES = 256 << 20
+CHUNK_LINES = 2048
+_STEP_BYTES = 128 << 10  # decompressed at a time, or a fine chunk. At most that is lost in front of a fault.
+
+
+class LineTooLong(Exception):
+    def __str__(self) -> str:
+        return f"a line is longer than the limit of {MAX_ROW_BYTES >> 20} MB"
+
+
+Lines = list[bytes]
+"""Each with its line end. The last of a file may have none."""
+
+
+class LineRange(NamedTuple):
+    """Whole lines, and the bytes of the file that they take up."""
+
+    lines: Lines
+    start: int
+    stop: int
+
+
+def count_line_ends(data: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+
+
+def split_lines(data: bytes) -> Lines:
+    return io.BytesIO(data).readlines()  # several times faster than split, and it keeps the interpreter's lock
+
+
+def read_plain(file: File, start: int, stop: int, retrier: Retrier) -> Iterator[LineRange]:
+    """The lines that begin within a byte range, a piece at a time."""
+    while start < stop:
+        end = min(stop, start + SIZES.piece)
+        base = max(0, start - 1)  # the byte in front tells whether a line begins at the start
+        spare = max(256, (end - start) >> 7)  # most often enough to finish the last line
+        data = read_range(file, base, end + spare, retrier)
+        last_byte = end - base - 1
+        first = data.find(b"\n", 0, last_byte) + 1 if start else 0
+        if start and not first:  # all of it continues an earlier line
+            start = end
+            continue
+        last = data.find(b"\n", last_byte) + 1
+        if not last:
+            last_line = data.rfind(b"\n") + 1
+            rest = _rest_of_line(file, base + len(data), base + last_line + MAX_ROW_BYTES, retrier)
+            if rest is None:
+                yield LineRange(split_lines(data[first:last_line]), base + first, base + last_line)
+                raise LineTooLong
+            data += rest
+            last = len(data)
+        yield LineRange(split_lines(data[first:last]), base + first, base + last)
+        start = base + last
+
+
+def _rest_of_line(file: File, start: int, limit: int, retrier: Retrier) -> bytes | None:
+    """With its line end, or None if that lies beyond the offset ``limit``."""
+    parts = []
+    step = 4096
+    while start < file.size:
+        if start > limit:
+            return None
+        part, line_end, _ = read_range(file, start, min(start + step, limit + 1), retrier).partition(b"\n")
+        parts += [part, line_end]
+        if line_end:
+            return b"".join(parts)
+        start += len(part)
+        step = min(2 * step, REQUEST_BYTES)
+    return b"".join(parts) if start <= limit else None
+
+
+def read_compressed(file: File, raw: BinaryIO, exact: bool, is_fine: bool = False) -> Iterator[Chunk[Lines]]:
+    """All lines. Those in front of a fault come first, and then the error.
+
+    An ``exact`` chunk ends with the line that fills it, so it is the same whichever library decompresses.
+    """
+    rows, pending = 0, _PendingLines(exact, is_fine)
+    try:
+        for found in _whole_lines(file, raw, pending, SIZES.stream_piece if is_fine else _STEP_BYTES):
+            yield Chunk(rows, len(found), sum(map(len, found)), found)
+            rows += len(found)
+    except LineTooLong as error:
+        raise DataError(str(error), file.name, rows) from None
+    except CORRUPT_STREAM as error:
+        raise DataError(f"the {file.codec} stream is truncated or corrupt: {summary(error)}", file.name, rows) from None
+
+
+def _whole_lines(file: File, raw: BinaryIO, pending: "_PendingLines", step_bytes: int) -> Iterator[Lines]:
+    try:
+        with raw, CODECS[file.codec](raw) as stream:
+            while part := stream.read1(step_bytes):
+                yield from pending.add(part)
+    except (LineTooLong, *CORRUPT_STREAM):
+        yield from filter(None, [pending.ended])
+        raise
+    yield from filter(None, [pending.ended + split_lines(b"".join(pending.open_line))])
+
+
+class _PendingLines:
+    """Gathers lines up to a chunk."""
+
+    def __init__(self, exact: bool, is_fine: bool) -> None:
+        self.ended: Lines = []
+        self.open_line: list[bytes] = []  # its parts so far
+        self._exact = exact
+        self._chunk_bytes = SIZES.stream_piece if is_fine else SIZES.piece
+        self._most_lines = CHUNK_LINES if is_fine else 32 * CHUNK_LINES
+        self._open_bytes = 0
+        self._size = 0  # of both
+
+    def add(self, part: bytes) -> list[Lines]:
+        """The chunks that a part fills."""
+        if self._open_bytes + len(part) > MAX_ROW_BYTES and b"\n" not in part[: MAX_ROW_BYTES - self._open_bytes + 1]:
+            raise LineTooLong
+        found = split_lines(part)
+        rest = b"" if part.endswith(b"\n") else found.pop()
+        if found:
+            found[0] = b"".join([*self.open_line, found[0]])
+            self.open_line, self._open_bytes = [], 0
+        self.open_line.append(rest)
+        self._open_bytes += len(rest)
+        self._size += len(part)
+        self.ended += found
+        return self._full_chunks() if found else []
+
+    def _full_chunks(self) -> list[Lines]:
+        chunks, start = [], 0
+        while self._size >= self._chunk_bytes or len(self.ended) - start >= self._most_lines:
+            chunk = self.ended[start : start + self._most_lines]
+            if self._exact:
+                filling = bisect_left(list(accumulate(map(len, chunk))), self._chunk_bytes)
+                if filling == len(chunk) < self._most_lines:  # the line that will fill it is still open
+                    break
+                del chunk[filling + 1 :]
+            if not chunk:
+                break
+            chunks.append(chunk)
+            start += len(chunk)
+            self._size -= sum(map(len, chunk))
+        del self.ended[:start]
+        return chunks

@@ -1,0 +1,217 @@
+"""Parquet: a span snaps to row groups, or to rows where groups are too few. The cursor is a row of the file."""
+
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, starmap
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from shardmark.checkpoint.cursor import require
+from shardmark.errors import DataError, summary
+from shardmark.formats.parquet_footers import CORRUPT, Footer, Footers
+from shardmark.formats.parquet_groups import GroupDecoder, GroupRows, Selection
+from shardmark.formats.parquet_sizes import decoded_bytes, footprint
+from shardmark.formats.reader import (
+    FULL,
+    WHOLE_FILE,
+    Access,
+    Bounds,
+    FilePiece,
+    Footprint,
+    Profile,
+    Reader,
+    Reading,
+    StreamFiles,
+    UnreadableFile,
+)
+from shardmark.order.seeds import derive_seed, digest, permutation
+from shardmark.order.sizes import SIZES
+from shardmark.pipeline.block import Block, no_rows
+from shardmark.pipeline.node import Blocks
+from shardmark.storage.files import Location
+from shardmark.storage.retry import Retrier
+
+_USUAL_PLACES = 64  # that a process has open
+
+
+class ParquetReader(Reader[int]):
+    kind = "parquet"
+
+    def __init__(self, stream: StreamFiles) -> None:
+        config, listing, policy = stream.config, stream.listing, stream.policy
+        if getattr(config, "on_bad_files", "error") != "error":
+            policy = replace(policy, skip=True)
+        self._chosen_groups: list[list[int]] | None = None  # for each file
+        entries = stream.arguments.get("row_groups_list") or [None]
+        if entries[0] is not None:
+            by_file = _groups_by_file(listing.locations, entries)
+            listing, self._chosen_groups = listing.of(list(by_file)), list(by_file.values())
+        super().__init__(listing, policy)
+        condition = pq.filters_to_expression(config.filters) if isinstance(config.filters, list) else config.filters
+        scan_options = getattr(config, "fragment_scan_options", None)
+        verifies_pages = bool(scan_options and scan_options.page_checksum_verification)
+        self._selection = Selection(stream.features or {}, condition, config.columns is None, verifies_pages)
+        self._footers = Footers(condition)
+
+    @classmethod
+    def create(cls, stream: StreamFiles) -> "ParquetReader | None":
+        return cls(stream) if stream.format == "Parquet" and stream.codecs == {""} else None
+
+    def access(self) -> Access:
+        return "seeking"
+
+    def settings(self) -> list[str]:
+        lines = []
+        if self._selection.condition is not None:
+            words = re.findall(r"[^\s,\[\]]+", str(self._selection.condition))
+            lines.append(f"filters {digest(sorted(words))}")  # sorted, since the members of a set have no order
+        if self._chosen_groups:
+            lines.append(f"row groups {digest(self._chosen_groups)}")
+        return lines
+
+    def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
+        """The largest file's footer stands for all. This only steers the balance."""
+        largest = weights.index(max(weights))
+        try:
+            groups = len(self._groups(largest, bounds[largest], self.retrier())) if weights[largest] else 0
+        except CORRUPT:
+            groups = 0
+        return round(groups * sum(weights) / weights[largest]) if groups else len(weights)
+
+    def weigh(self, file: int, bounds: Bounds) -> int:
+        rows = sum(group.size for group in self._groups(file, bounds, self.retrier()))
+        all_rows = self._footers.get(self.files[file], self.retrier()).rows
+        return -(-self.files[file].size * rows // max(1, all_rows))
+
+    def find(self, reading: Reading, rows: int) -> tuple[int, int | None]:
+        if self._selection.condition is not None or self.policy.skip:  # the footer does not tell which rows are left
+            return super().find(reading, rows)
+        seen = 0
+        self._footer(reading)  # which raises if it is bad
+        for group in self._own_rows(reading):
+            if seen + group.size > rows:
+                return rows, group.start + rows - seen
+            seen += group.size
+        return seen, None
+
+    def read(self, reading: Reading, cursor: int | None) -> Blocks[int]:
+        row = cursor or 0
+        try:
+            footer = self._footer(reading)
+        except _BadFooter as error:
+            raise UnreadableFile(error, counts=not reading.span.low) from None
+        own = self._own_rows(reading)
+        require(row <= max((group.stop for group in own), default=0), "a cursor lies beyond its part of a file")
+        left = [group._replace(start=max(group.start, row)) for group in own if group.stop > row]
+        if left:
+            yield from self._decoder(reading, footer).blocks(left)
+
+    def footprint(self, file: int) -> Footprint:
+        try:
+            footer = self._footers.get(self.files[file], self.retrier())
+            groups = map(footer.metadata.row_group, range(footer.metadata.num_row_groups))
+            of_rows = footprint(max(groups, key=decoded_bytes))
+        except CORRUPT:
+            return super().footprint(file)
+        footer_bytes = footer.nbytes * min(len(self.files), _USUAL_PLACES) // _USUAL_PLACES  # a file's places share it
+        return of_rows._replace(place_bytes=of_rows.place_bytes + SIZES.scaled(footer_bytes))
+
+    def profile(self, file: int) -> Profile | None:
+        try:
+            groups = self._groups(file, WHOLE_FILE, self.retrier())
+        except CORRUPT:
+            groups = []
+        count = max(1, len(groups))
+        return Profile(self.files[file].size / count, sum(group.size for group in groups) / count)
+
+    def pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
+        try:
+            footer = self._footer(reading)
+        except _BadFooter as error:
+            skip = self.policy.reject(error, reading.lane.branch, rows=0, files=1)
+            yield FilePiece.of(no_rows() if reading.span.low else no_rows(skip), 0, 1)
+            return
+        own, decoder = self._own_rows(reading), self._decoder(reading, footer)
+        total = sum(group.size for group in own)
+        done = 0
+
+        def as_piece(shift: int, block: Block, row: int) -> FilePiece:
+            nonlocal done
+            piece_start, done = done * FULL // total, shift + row
+            return FilePiece.of(block, piece_start, done * FULL // total)
+
+        for batch in decoder.batches(own):
+            after = done + sum(group.size for group in batch)
+            if after * FULL // total > start:
+                # Without a loop variable, which would keep a piece alive beside its shuffled copy.
+                yield from starmap(partial(as_piece, after - batch[-1].stop), decoder.decode(batch))
+            done = after
+
+    def _footer(self, reading: Reading) -> Footer:
+        """Lanes that share a file fetch it once. Hold it, or a large one may leave the cache between two uses."""
+        file = reading.span.file
+        once = reading.lane.context.share((id(self), file), _Once)
+        try:
+            with once.lock:
+                return self._footers.get(self.files[file], reading.retrier)
+        except CORRUPT as error:
+            raise _BadFooter(f"is no readable parquet file: {summary(error)}", self.name(file)) from None
+
+    def _decoder(self, reading: Reading, footer: Footer) -> GroupDecoder:
+        return GroupDecoder(self.files[reading.span.file], footer, self._selection, reading, self.policy)
+
+    def _own_rows(self, reading: Reading) -> list[GroupRows]:
+        span = reading.span
+        groups = self._groups(span.file, reading.bounds, reading.retrier)
+        if span.splits_units(len(groups)):
+            return self._split_groups(reading, groups)
+        return [groups[i] for i in span.cut(len(groups))]
+
+    def _split_groups(self, reading: Reading, groups: list[GroupRows]) -> list[GroupRows]:
+        """The span's share of the rows, wherever the groups end."""
+        span, lane = reading.span, reading.lane
+        metadata = self._footers.get(self.files[span.file], reading.retrier).metadata
+        firsts = [0, *accumulate(group.size for group in groups)]
+        rows = span.cut(firsts[-1])
+        own = []
+        for group, first in zip(groups, firsts):
+            low, high = max(0, rows.start - first), min(group.size, rows.stop - first)
+            if low >= high:
+                continue
+            if lane.shuffling and metadata.row_group(group.number).total_byte_size <= SIZES.whole_group:
+                # It is decoded whole in any case, so take rows from all over it: small data is shuffled fully.
+                order = permutation(group.size, derive_seed(lane.shuffling.seed, lane.key, span.file, group.number))
+                own.append(group._replace(picks=np.sort(order[low:high]) + group.start))
+            else:
+                own.append(GroupRows(group.number, group.start + low, group.start + high))
+        return own
+
+    def _groups(self, file: int, bounds: Bounds, retrier: Retrier) -> list[GroupRows]:
+        """The rows of each group that are within bounds."""
+        footer = self._footers.get(self.files[file], retrier)
+        numbers = (self._chosen_groups and self._chosen_groups[file]) or range(len(footer.starts) - 1)
+        stop = footer.rows if bounds.stop is None else bounds.stop
+        groups = (GroupRows(n, max(footer.starts[n], bounds.start), min(footer.starts[n + 1], stop)) for n in numbers)
+        return [group for group in groups if group.size > 0]
+
+
+class _BadFooter(DataError):
+    pass
+
+
+class _Once:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+
+
+def _groups_by_file(locations: Sequence[Location], entries: Sequence[Any]) -> dict[Location, list[int]]:
+    """After ``reshard()``, a stream names each file once for each of its row groups."""
+    by_file: dict[Location, list[int]] = {}
+    for location, numbers in zip(locations, entries):
+        by_file.setdefault(location, []).extend(numbers)
+    return {location: sorted(numbers) for location, numbers in by_file.items()}

@@ -1,0 +1,234 @@
+"""Fetches and decodes row groups of one parquet file, and only the columns that are needed.
+
+The file is open only while it is read, so any number of places can be open.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from shardmark.errors import DataError, FetchError, summary
+from shardmark.formats import parquet_sizes
+from shardmark.formats.compact import in_parts
+from shardmark.formats.parquet_footers import CORRUPT, Footer
+from shardmark.formats.parquet_sizes import STREAM_BUFFER_BYTES
+from shardmark.formats.reader import Reading
+from shardmark.order.sizes import SIZES
+from shardmark.pipeline.block import Block, join, no_rows
+from shardmark.pipeline.features import Caster
+from shardmark.pipeline.lane import FaultPolicy
+from shardmark.pipeline.node import Blocks
+from shardmark.storage.fetch import RangedFile
+from shardmark.storage.files import File
+from shardmark.storage.local import LocalStore
+
+_GAP_BYTES = 64 << 10  # fetching this much that is not needed is cheaper than another request
+_MAX_BATCH_ROWS = 1 << 16
+_ROW_NUMBERS = "\0row"  # the name of a column that no file has
+
+
+class Selection(NamedTuple):
+    """What ``load_dataset`` was told to keep."""
+
+    features: Mapping[str, Any]
+    condition: Any  # the expression of ``filters=``, or None
+    all_columns: bool
+    verifies_pages: bool  # by their checksums
+
+
+class GroupRows(NamedTuple):
+    """Rows of one group, numbered within the file."""
+
+    number: int
+    start: int
+    stop: int
+    picks: NDArray[np.intp] | None = None  # of those rows, if not all
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+class GroupDecoder:
+    def __init__(self, file: File, footer: Footer, selection: Selection, reading: Reading, policy: FaultPolicy) -> None:
+        self._sizes_by_all_columns = reading.deal is None  # order 2, in which a block's edges are part of the order
+        self._file = file
+        self._verifies_pages = selection.verifies_pages
+        self._footer = footer
+        self._condition = selection.condition
+        self._reading = reading
+        self._policy = policy
+        self._caster = Caster(selection.features, reading.lane.wants)
+
+        schema = footer.metadata.schema
+        stored = schema.to_arrow_schema().names
+        if selection.all_columns:
+            reading.warn_of_extra_fields(set(stored) - selection.features.keys())
+        tested = "" if self._condition is None else str(self._condition)
+        self._columns = [name for name in stored if name in self._caster.features or name in tested]
+        prefixes = tuple(f"{name}." for name in self._columns)
+        leaves = range(footer.metadata.num_columns)  # a nested column is stored as several
+        self._leaves = [leaf for leaf in leaves if f"{schema.column(leaf).path}.".startswith(prefixes)]
+        arrow_schema = schema.to_arrow_schema()
+        self._texts = {  # by leaf, the columns that may stay compact
+            leaf: name
+            for leaf in self._leaves
+            if (name := schema.column(leaf).path) in self._columns
+            and name not in tested
+            and arrow_schema.field(name).type in (pa.string(), pa.binary())
+            and self._caster.features.type.field(name).type == arrow_schema.field(name).type
+        }
+
+    def blocks(self, groups: list[GroupRows]) -> Blocks[int]:
+        for batch in self.batches(groups):
+            for block, row in self.decode(batch):
+                for part, count in in_parts(block):
+                    yield part, row if count == len(block) else self._row_of(block, count)
+
+    def batches(self, groups: list[GroupRows]) -> Iterator[list[GroupRows]]:
+        """Small groups are fetched together. A large one stays alone."""
+        pending: list[GroupRows] = []
+        nbytes = 0
+        for group, following in zip(groups, [*groups[1:], None]):
+            pending.append(group)
+            nbytes += self.decoded_bytes(group)
+            if nbytes >= SIZES.piece or following is None or self.decoded_bytes(following) > SIZES.whole_group:
+                yield pending
+                pending, nbytes = [], 0
+
+    def decode(self, batch: list[GroupRows]) -> Blocks[int]:
+        """One block, or many for a large group. Each comes with the row after it."""
+        last = batch[-1]
+        if self.decoded_bytes(last) <= SIZES.whole_group + SIZES.piece:
+            yield self._decode_together(batch), last.stop
+            return
+        blocks = self._decode(RangedFile(self._file, self._reading.retrier), last, self._compact(batch), streams=True)
+        if parquet_sizes.has_huge_pages(self._footer.metadata.row_group(last.number)):
+            blocks = _all_at_once(blocks)
+        yield from blocks
+
+    def decoded_bytes(self, group: GroupRows) -> int:
+        chunks = self._footer.metadata.row_group(group.number)
+        if self._sizes_by_all_columns:
+            return parquet_sizes.decoded_bytes(chunks)
+        return sum(chunks.column(leaf).total_uncompressed_size for leaf in self._leaves)
+
+    def _row_of(self, block: Block, index: int) -> int:
+        code = block.tags[index]
+        assert isinstance(code, int)
+        return code - self._reading.first_code()
+
+    def _compact(self, groups: list[GroupRows]) -> list[str]:
+        """The columns to read as dictionaries."""
+        metadata = [self._footer.metadata.row_group(group.number) for group in groups]
+        return [
+            name
+            for leaf, name in self._texts.items()
+            if any(parquet_sizes.may_expand(group.column(leaf)) for group in metadata)
+        ]
+
+    @contextmanager
+    def _opened(self, groups: list[GroupRows]) -> Iterator[Any]:
+        store, retrier = self._file.store, self._reading.retrier
+        if isinstance(store, LocalStore):
+            with retrier.call(self._file.name, lambda: pa.OSFile(self._file.url)) as local:
+                try:
+                    yield local
+                finally:
+                    retrier.call(self._file.name, lambda: store.check(self._file))
+        else:
+            remote = RangedFile(self._file, retrier)
+            remote.hold(self._byte_ranges(groups))
+            yield remote
+            remote.hold([])
+
+    def _decode_together(self, groups: list[GroupRows]) -> Block:
+        compact = self._compact(groups)
+        with self._opened(groups) as raw:
+            block = join([block for group in groups for block, _ in self._decode(raw, group, compact, streams=False)])
+        if len(groups) > 1 and block.table is not None:
+            block.data = block.table.combine_chunks()
+        return block
+
+    def _byte_ranges(self, groups: list[GroupRows]) -> list[tuple[int, int]]:
+        ranges: list[tuple[int, int]] = []
+        for group in (group for group in groups if group.number not in self._footer.filtered_out):
+            chunks = self._footer.metadata.row_group(group.number)
+            for chunk in map(chunks.column, self._leaves):
+                start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+                stop = start + chunk.total_compressed_size
+                if ranges and 0 <= start - ranges[-1][1] <= _GAP_BYTES:
+                    start = ranges.pop()[0]
+                ranges.append((start, stop))
+        return ranges
+
+    def _decode(self, raw: Any, group: GroupRows, compact: list[str], streams: bool) -> Blocks[int]:
+        row = self._footer.starts[group.number]
+        if group.number in self._footer.filtered_out:
+            yield no_rows(), group.stop
+            return
+        try:
+            for batch in self._batches(raw, group, compact, streams):
+                start, stop = max(row, group.start), min(row + len(batch), group.stop)
+                if start < stop:
+                    yield self._block(batch[start - row : stop - row], start, group.picks, compact), stop
+                row += len(batch)
+                if row >= group.stop:
+                    return
+            raise ValueError("it has fewer rows than the footer says")
+        except CORRUPT as error:
+            yield self._reject(group, max(row, group.start), error), group.stop
+
+    def _batches(self, raw: Any, group: GroupRows, compact: list[str], streams: bool) -> Iterator[pa.RecordBatch]:
+        rows = self._footer.starts[group.number + 1] - self._footer.starts[group.number]
+        if streams:
+            rows = max(1, rows * SIZES.piece // self.decoded_bytes(group))
+        file = pq.ParquetFile(
+            raw,
+            metadata=self._footer.metadata,
+            read_dictionary=compact,
+            buffer_size=STREAM_BUFFER_BYTES if streams else 0,
+            pre_buffer=False,
+            page_checksum_verification=self._verifies_pages,
+        )
+        yield from file.iter_batches(min(rows, _MAX_BATCH_ROWS), [group.number], self._columns, use_threads=False)
+
+    def _block(
+        self, batch: pa.RecordBatch, first_row: int, picks: NDArray[np.intp] | None, compact: list[str]
+    ) -> Block:
+        # A copy of the exact size. The decoder's buffers grow by doubling, and would keep half as much again in use.
+        table = pa.Table.from_batches([pa.concat_batches([batch]) if batch.num_columns else batch])
+        numbers = np.arange(first_row, first_row + len(batch))
+        code = self._reading.first_code()
+        block = Block(self._caster.table(table, compact), list(range(code + first_row, code + first_row + len(batch))))
+        block.features = self._caster.features
+        if self._condition is not None:
+            tested = table.select([name for name in table.column_names if name in str(self._condition)])
+            numbers = (
+                tested.append_column(_ROW_NUMBERS, pa.array(numbers)).filter(self._condition)[_ROW_NUMBERS].to_numpy()
+            )
+        if picks is not None:
+            numbers = np.intersect1d(numbers, picks, assume_unique=True)
+        return block if len(numbers) == len(block) else block.pick(numbers - first_row)
+
+    def _reject(self, group: GroupRows, row: int, error: BaseException) -> Block:
+        """The group is lost from this row on."""
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise FetchError(f"cannot be read: {summary(error)}", self._file.name, row) from None
+        lost = group.stop - row if group.picks is None else int((group.picks >= row).sum())
+        fault = DataError(f"row group {group.number} is unreadable: {summary(error)}", self._file.name, row)
+        return no_rows(self._policy.reject(fault, self._reading.lane.branch, lost))
+
+
+def _all_at_once(blocks: Blocks[int]) -> Blocks[int]:
+    """Lets go of the decoder's copies of a page, and then of each block as it is used."""
+    waiting = deque(blocks)
+    pa.default_memory_pool().release_unused()
+    while waiting:
+        yield waiting.popleft()

@@ -1,0 +1,132 @@
+"""Plain text by line, by paragraph or by document. Where a row ends can be seen from anywhere, so files are cut."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardmark.errors import DataError, summary
+from shardmark.formats.lines import MAX_ROW_BYTES, LineTooLong
+from shardmark.formats.reader import Bounds, Profile, Reading, StreamFiles
+from shardmark.formats.successor import Stretch, Successor
+from shardmark.pipeline.block import Block, join
+from shardmark.pipeline.origins import Address
+from shardmark.storage.fetch import REQUEST_BYTES, read_range
+from shardmark.storage.files import File
+from shardmark.storage.retry import Retrier
+
+_EDGES = {  # a row may begin where one of these ends
+    "line": re.compile(rb"\n|\r(?=[^\n])"),
+    "paragraph": re.compile(rb"[^\r\n](?=(?:\r\n|\n|\r(?=[^\n])){2})"),
+}
+_LOOKAHEAD_BYTES = 6
+
+
+def is_like_ascii(encoding: str) -> bool:
+    """Whether line ends can be found in its bytes."""
+    return codecs.lookup(encoding).name.startswith(("utf-8", "ascii", "iso8859", "cp125", "latin", "koi8", "mac-"))
+
+
+def encoding_at(encoding: str, byte: int) -> str:
+    """Only a file's start has a byte order mark."""
+    return "utf-8" if byte and codecs.lookup(encoding).name == "utf-8-sig" else encoding
+
+
+class TextReader(Successor):
+    kind = "text"
+
+    def __init__(self, stream: StreamFiles) -> None:
+        super().__init__(stream)
+        self._edge = _EDGES.get(stream.config.sample_by)  # a document has none
+        self._rows_before: dict[int, dict[int, int]] = {}  # for each file, by some of the bytes at which rows begin
+
+    @classmethod
+    def create(cls, stream: StreamFiles) -> "TextReader | None":
+        is_plain_text = stream.format == "Text" and stream.codecs == {""}
+        return cls(stream) if is_plain_text and is_like_ascii(stream.config.encoding) else None
+
+    def sizes(self) -> list[int]:
+        """An empty file is an empty document."""
+        return [size or int(self._edge is None) for size in super().sizes()]
+
+    def profile(self, file: int) -> Profile | None:
+        return None if self._edge else super().profile(file)
+
+    def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
+        return sum(weights) if self._edge else super().count_units(weights, bounds)
+
+    def byte_range(self, reading: Reading) -> range:
+        return reading.span.cut(self.files[reading.span.file].size) if self._edge else super().byte_range(reading)
+
+    def stretches(self, reading: Reading, start: int) -> Iterator[Stretch]:
+        """Each holds the rows that begin in one of some equal byte ranges."""
+        file, own = self.files[reading.span.file], self.byte_range(reading)
+        step = self.stretch_bytes() if self._edge else len(own)
+        first = start - (start - own.start) % step
+        begin = self._next_edge(file, first, reading.retrier)
+        for low in range(first, own.stop, step):
+            high = min(own.stop, low + step)
+            end = self._next_edge(file, high, reading.retrier) if begin < high else begin
+            rows = self._split(read_range(file, begin, end, reading.retrier), begin, "surrogateescape")
+            yield Stretch(low, high, len(rows), partial(self._load, reading, rows, reading.first_code(begin)))
+            begin = end
+
+    def row_number(self, address: Address, quickly: bool = False) -> int | None:
+        """Rows in front of a seek are counted only when someone asks, and then once."""
+        file, retrier = self.files[address.file], self.retrier()
+        counted = self._rows_before.setdefault(address.file, {0: 0})
+        begin = max(byte for byte in list(counted) if byte <= address.anchor)
+        if quickly and address.anchor - begin > REQUEST_BYTES:
+            return None
+        while begin < address.anchor:
+            end = min(address.anchor, self._next_edge(file, begin + REQUEST_BYTES, retrier))
+            counted[end] = counted[begin] + len(self._split(read_range(file, begin, end, retrier), begin, "replace"))
+            begin = end
+        return counted[begin] + address.row
+
+    def _next_edge(self, file: File, byte: int, retrier: Retrier) -> int:
+        """The first byte from this one on at which a row may begin."""
+        start, step = byte - 1, 4096
+        while byte and self._edge and start < file.size:
+            if start - byte > MAX_ROW_BYTES:
+                raise LineTooLong
+            found = self._edge.search(read_range(file, start, start + step + _LOOKAHEAD_BYTES, retrier))
+            if found and found.start() < step:
+                return start + found.end()
+            start, step = start + step, min(2 * step, REQUEST_BYTES)
+        return file.size if byte else 0
+
+    def _split(self, data: bytes, begin: int, errors: str) -> list[str]:
+        config = self.stream.config
+        is_strict = config.encoding_errors in (None, "strict")
+        encoding = encoding_at(config.encoding, begin)
+        text = io.TextIOWrapper(io.BytesIO(data), encoding, errors if is_strict else config.encoding_errors)
+        if config.sample_by == "line":
+            return list(text) if config.keep_linebreaks else [line.removesuffix("\n") for line in text]
+        return list(filter(None, text.read().split("\n\n"))) if self._edge else [text.read()]
+
+    def _load(self, reading: Reading, rows: list[str], code: int, indices: NDArray[np.intp] | None) -> Block:
+        picked = list(range(len(rows))) if indices is None else indices.tolist()
+        try:
+            return self._block([rows[index] for index in picked], [code + index for index in picked])
+        except ValueError:  # some row has bytes that are no text, or does not fit the features
+            return join([self._row_or_skip(reading, rows[index], code + index) for index in picked])
+
+    def _block(self, texts: list[str], codes: list[int]) -> Block:
+        names = list(self.stream.config.features or ["text"])
+        return Block(self.stream.builder.cast(pa.table([pa.array(texts, pa.string())], names)), list(codes))
+
+    def _row_or_skip(self, reading: Reading, text: str, code: int) -> Block:
+        try:
+            return self._block([text], [code])
+        except ValueError as error:
+            encoding = self.stream.config.encoding
+            is_undecoded = isinstance(error, UnicodeError)
+            reason = f"it is no {encoding} text; give load_dataset encoding=" if is_undecoded else summary(error)
+            fault: DataError = reading.lane.error(reason, code)
+            return Block([], [], (self.policy.reject(fault, reading.lane.branch),))

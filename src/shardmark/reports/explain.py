@@ -1,0 +1,90 @@
+"""The plan of a loader and its counts, for people to read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardmark.checkpoint.state import State
+from shardmark.errors import printable
+from shardmark.reports.memory import MemoryPlan
+from shardmark.reports.mixture import plan_mixture
+from shardmark.runtime.adapter import Settings
+from shardmark.runtime.lookup import UNNAMED
+from shardmark.runtime.recipe import Recipe
+from shardmark.sources.source import Source
+from shardmark.stages.file_order import FileOrder
+from shardmark.stages.tokenize import Tokenize
+
+_RESUME = {
+    "seeking": "seeks, and reads again one window and {places} pieces of files a lane",
+    "decompressing": "decompresses {places} files a lane up to their offsets, unparsed, and reads again one window",
+    "replaying": "replays {places} shards a lane from their starts",
+}
+
+
+def stream(recipe: Recipe, state: State, settings: Settings, lanes: list[int], steps: int) -> dict[str, Any]:
+    """The plan of a rank that reads these lanes. It reads one piece of each source, to learn the size of its rows."""
+    sources = {}
+    workers = max(1, settings.num_workers)
+    memory = MemoryPlan(recipe, state, lanes, workers)
+    for use in memory.uses:
+        stages = state.fingerprint.get(use.name, [])[1:]
+        sources[use.name or UNNAMED] = _source_plan(use.source, stages, use.places, use.lane.count)
+    reads = max(use.copies * settings.rank.world_size / use.lane.count for use in memory.uses)
+    plan: dict[str, Any] = {"sources": sources}
+    if "" not in dict(recipe.sources):
+        plan["stages"] = state.fingerprint[""]
+    plan |= plan_mixture(recipe, state, steps * settings.batch_size * settings.rank.world_size, steps)
+    if encoders := {node.encoder.name for node in recipe.root.find(Tokenize)}:
+        plan["encoders"] = sorted(encoders)
+    if causes := [node.cause for node in recipe.root.find(FileOrder)]:
+        plan["run once in each process, up to"] = causes
+    counts = state.lane_counts()
+    behind = sum(counts[lane] - (state.cursors[lane].count if lane in state.cursors else 0) for lane in lanes)
+    return plan | {
+        "endless": recipe.root.endless,
+        "order": state.order,
+        "lanes": state.lanes,
+        "run length": state.run,
+        "ranks": settings.rank.world_size,
+        "lanes per rank": len(lanes),
+        "lanes per worker": -(-len(lanes) // workers),
+        "repeated reads (1 is none)": round(reads, 2),
+        "expected memory per rank (MB)": round(memory.expected_bytes() / 1e6, 1),
+        "samples to fast-forward at a resume": behind + state.position - state.known,
+    }
+
+
+def totals(state: State) -> dict[str, float]:
+    counts: dict[str, float] = {"epoch": state.epoch, "step": state.step, "samples": state.position}
+    by_source = state.totals()
+    for key in ("rows", "tokens", "skipped_rows", "skipped_files"):
+        counts[key] = sum(getattr(each, key) for each in by_source.values())
+    if state.order > 1:  # order 1 does not count them
+        counts["dropped_tokens"] = state.count_dropped_tokens()
+    for name, each in sorted(by_source.items()):
+        counts |= {f"{key}/{name or UNNAMED}": getattr(each, key) for key in ("rows", "tokens", "passes")}
+    return counts
+
+
+def render(plan: Mapping[str, Any], indent: str = "") -> str:
+    lines = []
+    for key, value in plan.items():
+        if isinstance(value, Mapping):
+            lines += [printable(f"{indent}{key}:"), render(value, indent + "  ")]
+        else:
+            text = "; ".join(map(str, value)) if isinstance(value, list) else value
+            lines.append(printable(f"{indent}{key}: {text}"))
+    return "\n".join(filter(None, lines))
+
+
+def _source_plan(source: Source, stages: list[str], places: int, teams: int) -> dict[str, Any]:
+    reader = source.reader
+    return {
+        "format": reader.kind,
+        "files": len(reader.files),
+        "bytes": sum(file.size for file in reader.files),
+        "read by": reader.access(),
+        "read as so many lanes": teams,
+        "stages": stages,
+        "resume": _RESUME[reader.access()].format(places=places),
+    }

@@ -1,0 +1,259 @@
+"""A shuffled source in order 2. It reads all open places at the pace of their sizes, so that they end together.
+
+Each row gets a time. A place is open for a stretch of the pass, its pieces divide that by their sizes, and the rows
+of a piece lie evenly over its part. The lane's stream is its rows by time, so a time is its cursor.
+"""
+
+import heapq
+from collections import deque
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmark.checkpoint.cursor import Count, Cursor, parse_cursor, require
+from shardmark.formats.compact import expanded
+from shardmark.formats.reader import FILE_START, FULL, Offset
+from shardmark.order.layout import Place, Spread
+from shardmark.order.seeds import derive_seed
+from shardmark.pipeline.block import Block, Skip, join, no_rows
+from shardmark.pipeline.lane import Gauge, Lane
+from shardmark.pipeline.node import Blocks
+from shardmark.pipeline.read_ahead import ReadAhead
+from shardmark.sources.places import Loaded, PlaceReader
+from shardmark.sources.source import Source
+
+_PASS = 1 << 44  # the length of a pass, in ticks
+_TURN_ROWS = 1024
+LEAST_UNSORTED_WINDOW = _TURN_ROWS // 2
+_FINE_ROWS = 32
+_SMALL_TURN_BYTES = 1 << 20
+_MOST_OFFSETS = 12
+_NO_TIMES = np.zeros(0, np.int64)
+
+
+class TimeCursor(Cursor, frozen=True):
+    time: Count  # the rows before it are out
+    overdue: tuple[Count, ...]  # the lane's places that are open past their stretch, since their size was a guess
+    offsets: tuple[tuple[Count, Offset], ...] = ()  # of those open places that cannot be found without
+
+
+class ByProgress(PlaceReader[TimeCursor]):
+    """``window`` is the size of a shuffle that takes the rows as they come. A turn of that size need not be sorted.
+
+    ``is_fine`` asks for small blocks, whose cursors tell a later node how far it is.
+    """
+
+    cursor_type = TimeCursor
+
+    def __init__(
+        self, source: Source, spread: Spread, needs_equal_lanes: bool, scatters: bool, window: int, is_fine: bool
+    ) -> None:
+        super().__init__(source, spread, needs_equal_lanes, scatters)
+        self._sorts = is_fine or window < LEAST_UNSORTED_WINDOW
+        self._turn_rows = _TURN_ROWS if self._sorts else window
+        self._block_rows = _FINE_ROWS if is_fine else max(_FINE_ROWS, window or _TURN_ROWS)
+
+    def progress(self, saved: object) -> float:
+        cursor = parse_cursor(TimeCursor, saved)
+        return cursor.time / _PASS if cursor else 0.0
+
+    def open(self, lane: Lane, cursor: TimeCursor | None) -> Blocks[TimeCursor]:
+        return self._blocks(_Merge(self, lane, cursor or TimeCursor(0, ())), lane.gauge)
+
+    def _blocks(self, merge: "_Merge", gauge: Gauge) -> Blocks[TimeCursor]:
+        while turn := merge.next_turn(self._turn_rows, may_be_short=self._sorts):
+            block, times = turn.rows()
+            order, nbytes = None, 0
+            if self._sorts and block.tags:  # a part at a time, so that a large turn is never held twice
+                order, nbytes = np.argsort(times, kind="stable"), 0 if block.table is None else block.nbytes
+                times = times[order]
+                if block.table is not None and nbytes <= _SMALL_TURN_BYTES:  # one copy saves a call for each chunk
+                    block = Block(block.table.combine_chunks(), block.tags, block.skips, block.features)
+            start, after = 0, turn.start
+            while after < turn.stop:
+                before, stop = after, start + self._block_rows
+                after = int(times[stop - 1]) + 1 if self._sorts and stop < len(times) else turn.stop
+                stop = int(np.searchsorted(times, after)) if after < turn.stop else len(times)
+                part = block.cut(start, stop) if order is None else block.pick(order[start:stop], nbytes)
+                part = Block(part.data, part.tags, turn.skips(before, after), part.features)
+                gauge.before, gauge.after = (merge.share_of_data * min(1, time / _PASS) for time in (before, after))
+                yield part, TimeCursor(after, turn.overdue(after), merge.offsets(after))
+                start = stop
+
+
+class _OpenPlace:
+    """A place that is being read, and those of its loaded rows that are not out yet."""
+
+    def __init__(self, index: int, place: Place, seed: int) -> None:
+        self.index = index
+        self.opens = int(place.opens * _PASS)
+        self.closes = max(self.opens + 1, int(place.closes * _PASS))
+        self.horizon = self.opens  # all its rows before this time are loaded
+        self.is_read = False
+        self.pieces: ReadAhead[Loaded] | None = None
+        self.loaded: deque[tuple[Block, NDArray[np.int64]]] = deque()
+        self.skips: list[tuple[int, Skip]] = []
+        self.prefetch_at: int | None = None
+        self.offsets: list[tuple[int, Offset]] = []  # each with the time from which on reading may begin there
+        self._seed = seed
+
+    def piece_at(self, time: int) -> int:
+        """A position that is not beyond the piece that holds a time."""
+        return max(0, (time - self.opens) * FULL // (self.closes - self.opens) - 1)
+
+    def load(self, since: int) -> int:
+        """Load the next piece, less what lies before a time. Returns how many rows that adds."""
+        assert self.pieces
+        piece = next(self.pieces, None)
+        if piece is None:
+            self.is_read = True
+            return 0
+        block, start = piece.block, self._time(piece.start)
+        self.horizon = max(start + 1, self._time(piece.stop))
+        self.prefetch_at = (start + self.horizon) // 2
+        if piece.after != FILE_START:
+            passed = sum(time <= since for time, _ in self.offsets)
+            self.offsets = [*self.offsets[max(0, passed - 1) :], (self.horizon, piece.after)]
+        phase = derive_seed(self._seed, self.index, piece.start) / 2.0**64
+        steps = (np.arange(len(block)) + phase) * ((self.horizon - start) / max(1, len(block)))
+        times = np.minimum(start + steps.astype(np.int64), self.horizon - 1)
+        self.skips += [(start, skip) for skip in block.skips if start >= since]
+        first = int(np.searchsorted(times, since))
+        if first < len(times):
+            self.loaded.append((Block(block.data[first:], block.tags[first:], (), block.features), times[first:]))
+        return len(times) - first
+
+    def take_before(self, time: int) -> list[tuple[Block, NDArray[np.int64]]]:
+        taken = []
+        while self.loaded and self.loaded[0][1][0] < time:
+            block, times = self.loaded.popleft()
+            count = int(np.searchsorted(times, time))
+            taken.append((block.cut(0, count), times[:count]))
+            if count < len(times):
+                self.loaded.appendleft((block.cut(count, len(times)), times[count:]))
+        return taken
+
+    def _time(self, position: int) -> int:
+        return self.opens + position * (self.closes - self.opens) // FULL
+
+
+class _Turn:
+    """The rows and the skips of some places, from one time up to another."""
+
+    def __init__(self, places: list[_OpenPlace], start: int, stop: int) -> None:
+        self.start = start
+        self.stop = stop
+        self._parts = [part for place in places for part in place.take_before(stop)]
+        self._skips = [(time, skip) for place in places for time, skip in place.skips if time < stop]
+        self._late = [place for place in places if place.closes <= stop]
+        for place in places:
+            place.skips = [(time, skip) for time, skip in place.skips if time >= stop]
+
+    def rows(self) -> tuple[Block, NDArray[np.int64]]:
+        if not self._parts:
+            return no_rows(), _NO_TIMES
+        blocks, times = zip(*self._parts)
+        return join(list(map(expanded, blocks))), np.concatenate(times)
+
+    def skips(self, start: int, stop: int) -> tuple[Skip, ...]:
+        return tuple(skip for time, skip in self._skips if start <= time < stop)
+
+    def overdue(self, time: int) -> tuple[int, ...]:
+        late = (place for place in self._late if place.closes <= time)
+        return tuple(place.index for place in late if not place.is_read or place.horizon > time)
+
+
+class _Merge:
+    """One lane's places. It loads no more than it must to know which rows come next."""
+
+    def __init__(self, node: ByProgress, lane: Lane, cursor: TimeCursor) -> None:
+        self._node = node
+        self._lane = lane
+        self._layout = node.layout(lane)
+        self._places = self._layout.places(lane.share(lane.index))
+        require(all(index < len(self._places) for index in cursor.overdue), "a cursor names a place that is not there")
+        self._time = cursor.time
+        self.share_of_data = sum(map(node.share_of_data, self._places))
+        assert lane.shuffling
+        seed = derive_seed(lane.shuffling.seed, lane.key, lane.index)
+        every = (_OpenPlace(index, place, seed) for index, place in enumerate(self._places))
+        left = [place for place in every if place.closes > cursor.time or place.index in cursor.overdue]
+        saved_offsets = dict(cursor.offsets)
+        for place in left:
+            place.offsets = [(0, saved_offsets[place.index])] if place.index in saved_offsets else []
+        self._with_offsets = {place.index: place for place in left if place.offsets}
+        self._unread = [(place.horizon, place.index, place) for place in left]  # a heap, since places are in order
+        self._unstarted = deque(left)
+        self._active: list[_OpenPlace] = []  # that have been loaded from
+        self._rows = 0  # loaded and not out
+        self._start_up_to(cursor.time)
+
+    def next_turn(self, rows: int, may_be_short: bool) -> _Turn | None:
+        """So many rows, or the last ones. A short turn ends with a piece, so that large rows do not pile up."""
+        stop = self._time_after(rows)
+        while self._unread and (stop is None or self._unread[0][0] < stop):
+            horizon, _, place = self._unread[0]
+            if may_be_short and max(self._time, place.opens) < horizon < place.closes:
+                stop = min(horizon, self._time_after(rows) or horizon)
+                break
+            self._load_earliest(rows)
+            if not self._unread or self._unread[0][0] > horizon:  # places that are due together are loaded together
+                stop = self._time_after(rows)
+        if stop is None:
+            stop = max((place.horizon for place in self._active if place.loaded or place.skips), default=None)
+        if stop is None:
+            return None
+        self._active.sort(key=lambda place: place.index)
+        turn = _Turn(self._active, self._time, stop)
+        self._time = stop
+        self._active = [each for each in self._active if each.loaded or each.skips or not each.is_read]
+        self._rows = sum(len(times) for place in self._active for _, times in place.loaded)
+        self._prefetch(stop + 2 * (stop - turn.start))
+        return turn
+
+    def offsets(self, time: int) -> tuple[tuple[int, Offset], ...]:
+        """Those that save the most reading. A state has no room for all the places of little data."""
+        found = []
+        for index, place in list(self._with_offsets.items()):
+            if place.is_read and max(place.closes, place.horizon) <= time:
+                del self._with_offsets[index]
+            elif reached := [offset for start, offset in place.offsets if start <= time]:
+                found.append((index, reached[-1]))
+        return tuple(sorted(found, key=lambda each: (each[1], each[0]))[-_MOST_OFFSETS:])
+
+    def _time_after(self, rows: int) -> int | None:
+        """Of the loaded rows; None if they are too few."""
+        if self._rows < rows:
+            return None
+        times = np.concatenate([times[:rows] for place in self._active for _, times in place.loaded])
+        return int(np.partition(times, rows - 1)[rows - 1]) + 1
+
+    def _load_earliest(self, rows_wanted: int) -> None:
+        _, index, place = heapq.heappop(self._unread)
+        self._start_up_to(place.opens)
+        if place.prefetch_at is None and place not in self._active:
+            self._active.append(place)
+        added = place.load(self._time)
+        self._rows += added
+        if place.pieces and not place.is_read and added * self._node.spread.open < rows_wanted - self._rows:
+            place.pieces.prefetch(is_urgent=True)  # this turn will need its next piece too
+        if place.offsets:
+            self._with_offsets[index] = place
+        if not place.is_read:
+            heapq.heappush(self._unread, (place.horizon, index, place))
+
+    def _start_up_to(self, time: int) -> None:
+        while self._unstarted and self._unstarted[0].opens <= time:
+            place = self._unstarted.popleft()
+            start, offset = place.piece_at(self._time), place.offsets[0][1] if place.offsets else FILE_START
+            pieces = self._node.read_place(self._lane, self._layout, self._places[place.index], start, offset)
+            place.pieces = self._node.source.read_ahead(self._lane, pieces)
+
+    def _prefetch(self, soon: int) -> None:
+        """Start on a place's next piece, or the next place's first: halfway through a piece, or if it ends ``soon``."""
+        for place in sorted(self._active, key=lambda place: place.horizon):
+            is_due = place.prefetch_at is not None and (place.prefetch_at <= self._time or place.horizon <= soon)
+            if place.pieces and is_due and not place.is_read:
+                place.prefetch_at = None
+                place.pieces.prefetch()
+                self._start_up_to(min(place.horizon, place.closes))
