@@ -10,14 +10,17 @@ from shardmark.pipeline.global_generators import get_states, reseed, set_states
 
 
 class GlobalGenerators:
-    """A worker clears ``in_use``: it has no training loop whose random numbers must be left alone."""
+    """Whether a training loop in this process uses the global generators, so that we must put their states back.
+
+    A worker process has no training loop. It sets ``in_use`` to False, which saves it that work.
+    """
 
     in_use = True
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators for a while, and then put the training loop's back."""
+    """Seed the global generators for the ``with`` block, and then put back the states that they had before it."""
     if not GlobalGenerators.in_use:
         reseed(seed)
         yield
@@ -31,7 +34,10 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class PrivateGenerators:
-    """Global generators for code that runs now and then, and goes on with the random numbers where it stopped."""
+    """Separate states of the global generators, for code that runs in turns with the training loop, such as a sampler.
+
+    Each ``active`` block goes on with the random numbers where the last one stopped.
+    """
 
     def __init__(self) -> None:
         self._states = get_states()
