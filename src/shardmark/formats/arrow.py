@@ -15,6 +15,7 @@ import pyarrow as pa
 from shardmark.formats.reader import Bounds, Footprint, Profile, Reading, StreamFiles
 from shardmark.formats.successor import Stretch, Successor, loader_of
 from shardmark.order.sizes import SIZES
+from shardmark.pipeline.nested import types_within
 from shardmark.storage.fetch import read_range
 from shardmark.storage.files import File
 from shardmark.storage.retry import Retrier
@@ -70,7 +71,8 @@ class ArrowReader(Successor):
 
     def can_seek(self) -> bool:
         try:
-            return "dictionary<" not in str(self._index(0, self.retrier()).schema.types)
+            schema = self._index(0, self.retrier()).schema
+            return not any(map(pa.types.is_dictionary, types_within(*schema.types)))
         except (ValueError, OSError, struct.error):
             return False
 

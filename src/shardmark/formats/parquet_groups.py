@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
@@ -70,8 +71,8 @@ class GroupDecoder:
         stored = schema.to_arrow_schema().names
         if selection.all_columns:
             reading.warn_of_extra_fields(set(stored) - selection.features.keys())
-        tested = "" if self._condition is None else str(self._condition)
-        self._columns = [name for name in stored if name in self._caster.features or name in tested]
+        self._tested = _columns_tested_by(self._condition, schema.to_arrow_schema(), stored)
+        self._columns = [name for name in stored if name in self._caster.features or name in self._tested]
         prefixes = tuple(f"{name}." for name in self._columns)
         leaves = range(footer.metadata.num_columns)  # a nested column is stored as several
         self._leaves = [leaf for leaf in leaves if f"{schema.column(leaf).path}.".startswith(prefixes)]
@@ -80,7 +81,7 @@ class GroupDecoder:
             leaf: name
             for leaf in self._leaves
             if (name := schema.column(leaf).path) in self._columns
-            and name not in tested
+            and name not in self._tested
             and arrow_schema.field(name).type in (pa.string(), pa.binary())
             and self._caster.features.type.field(name).type == arrow_schema.field(name).type
         }
@@ -209,7 +210,7 @@ class GroupDecoder:
         block = Block(self._caster.table(table, compact), list(range(code + first_row, code + first_row + len(batch))))
         block.features = self._caster.features
         if self._condition is not None:
-            tested = table.select([name for name in table.column_names if name in str(self._condition)])
+            tested = table.select(self._tested)
             numbers = (
                 tested.append_column(_ROW_NUMBERS, pa.array(numbers)).filter(self._condition)[_ROW_NUMBERS].to_numpy()
             )
@@ -224,6 +225,27 @@ class GroupDecoder:
         lost = group.stop - row if group.picks is None else int((group.picks >= row).sum())
         fault = DataError(f"row group {group.number} is unreadable: {summary(error)}", self._file.name, row)
         return no_rows(self._policy.reject(fault, self._reading.lane.branch, lost))
+
+
+def _columns_tested_by(condition: Any, schema: pa.Schema, candidates: list[str]) -> list[str]:
+    """Those of the candidate columns that a filter reads.
+
+    Arrow does not list an expression's columns, but it refuses an expression that names a missing one. So we leave the
+    candidates out. If Arrow objects, we try each half of them, which keeps this quick for thousands of columns.
+    """
+    if condition is None:
+        return []
+    left_out = set(candidates)
+    others = pa.schema([field for field in schema if field.name not in left_out])
+    try:
+        pyarrow.dataset.dataset([], schema=others).scanner(filter=condition)
+    except pa.ArrowException:
+        if len(candidates) <= 1:
+            return candidates
+        middle = len(candidates) // 2
+        halves = candidates[:middle], candidates[middle:]
+        return [name for half in halves for name in _columns_tested_by(condition, schema, half)]
+    return []
 
 
 def _all_at_once(blocks: Blocks[int]) -> Blocks[int]:

@@ -14,12 +14,15 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
+from shardmark.pipeline.nested import types_within
 from shardmark.pipeline.origins import Tag
 
 Row = dict[str, Any]
 Data: TypeAlias = "pa.Table | list[Row]"
 _WIDE_ROW_BYTES = 1024
-_VIEWS = (pa.string_view(), pa.binary_view())
+_VIEW_TYPE_IDS = {
+    view.id for view in (pa.string_view(), pa.binary_view(), pa.list_view(pa.null()), pa.large_list_view(pa.null()))
+}
 
 
 class Skip(NamedTuple):
@@ -167,9 +170,8 @@ def _same_kind(first: Block, second: Block) -> bool:
 
 
 def has_views(table: pa.Table) -> bool:
-    """Arrow can neither take nor filter the rows of ``string_view`` and its like."""
-    types = table.schema.types
-    return any(kind in _VIEWS or (kind.num_fields and "_view" in str(kind)) for kind in types)
+    """Whether a column holds a view type, such as ``string_view``. Arrow can neither take nor filter such rows."""
+    return any(kind.id in _VIEW_TYPE_IDS for kind in types_within(*table.schema.types))
 
 
 def _take(table: pa.Table, indices: NDArray[np.intp], nbytes: int | None) -> pa.Table:

@@ -13,23 +13,28 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.json
-from datasets import Features
+from datasets import Features, Value
 from datasets.features.features import cast_to_python_objects
 from datasets.table import cast_array_to_feature
 from pandas.io.json import ujson_dumps
 
 from shardmark.pipeline.block import Data, Row
+from shardmark.pipeline.nested import types_within
 
 _PYTHON_TYPES = {"string": str, "large_string": str, "int64": int, "float64": float, "bool": bool}
 
 
 class Caster:
-    """Casts columns to some features, or to those of them that are wanted. A column that a file lacks is all None."""
+    """Casts columns to the given features, and drops the columns whose names ``wants`` refuses.
+
+    A column that the features have and the data lacks is filled with None.
+    """
 
     def __init__(self, features: Mapping[str, Any], wants: Callable[[str], bool] = lambda name: True) -> None:
         self.features = Features({name: feature for name, feature in features.items() if wants(name)})
         self._types = {field.name: field.type for field in self.features.type}
         self._unknown = {name for name, arrow_type in self._types.items() if _is_unknown(arrow_type)}
+        self._with_json = {name for name, arrow_type in self._types.items() if _holds_json(arrow_type)}
 
     def table(self, table: pa.Table, left_alone: Collection[str] = ()) -> pa.Table:
         if not self._types:
@@ -58,11 +63,13 @@ class Caster:
 
     def _cast_values(self, name: str, values: list[Any]) -> list[Any]:
         feature = self.features[name]
-        fitting = _PYTHON_TYPES.get(feature.dtype) if type(feature).__name__ == "Value" else None
+        fitting = _PYTHON_TYPES.get(feature.dtype) if isinstance(feature, Value) else None
         if set(map(type, values)) <= {fitting, type(None)}:
             return values
         arrow_type = self._types[name]
-        values = _ready_to_cast(_as_json_text(feature, values) if "json" in str(arrow_type) else values, arrow_type)
+        if name in self._with_json:
+            values = _as_json_text(feature, values)
+        values = _ready_to_cast(values, arrow_type)
         if name in self._unknown:
             return values
         if fitting is str:
@@ -70,7 +77,7 @@ class Caster:
         try:
             return list(self._cast_array(name, _as_array(values)).to_pylist())
         except (pa.ArrowException, OverflowError, TypeError):
-            with suppress(pa.ArrowException, OverflowError, TypeError):  # the first error says more
+            with suppress(pa.ArrowException, OverflowError, TypeError):  # if this fails too, raise the cast's error
                 return list(self._cast_array(name, _parse_as_json(values, arrow_type)).to_pylist())
             raise
 
@@ -86,13 +93,26 @@ def as_table(data: Data, caster: Caster | None = None) -> pa.Table:
 
 
 def _is_unknown(arrow_type: pa.DataType) -> bool:
-    """Whether a type was inferred from nulls or empty lists. It says nothing, so values stay as files hold them."""
-    children = (arrow_type.field(i).type for i in range(arrow_type.num_fields))
-    return bool(pa.types.is_null(arrow_type)) or any(map(_is_unknown, children))
+    """Whether some part of a type was inferred from nothing but nulls or empty lists.
+
+    Later rows may hold real values there, which a cast to null would refuse. So such a column is not cast.
+    """
+    return any(map(pa.types.is_null, types_within(arrow_type)))
+
+
+def _holds_json(arrow_type: pa.DataType) -> bool:
+    return any(isinstance(kind, pa.JsonType) for kind in types_within(arrow_type))
+
+
+def _is_text(arrow_type: pa.DataType) -> bool:
+    return bool(pa.types.is_string(arrow_type) or pa.types.is_large_string(arrow_type))
 
 
 def _as_json_text(feature: Any, values: list[Any]) -> list[Any]:
-    """Fields of mixed types are stored as JSON text. A release of datasets that has them has these helpers."""
+    """Encodes the fields whose feature is ``Json``. datasets gives that to fields of mixed types, and stores text.
+
+    The import is here because older releases of datasets have neither that feature nor these helpers.
+    """
     from datasets.utils.json import get_json_field_paths_from_feature, json_encode_field
 
     for path in get_json_field_paths_from_feature(feature):
@@ -101,12 +121,15 @@ def _as_json_text(feature: Any, values: list[Any]) -> list[Any]:
 
 
 def _ready_to_cast(values: list[Any], arrow_type: pa.DataType) -> list[Any]:
-    """Mends, at any depth, what a cast refuses or garbles: times with a zone, and pandas' NaN for a missing text."""
-    if pa.types.is_string(arrow_type) or pa.types.is_large_string(arrow_type):
+    """Replaces, at any depth, two kinds of value that Arrow's casts refuse or get wrong.
+
+    A time that is written as text, perhaps with a zone, is parsed. NaN, which is pandas' missing text, becomes None.
+    """
+    if _is_text(arrow_type):
         return [None if isinstance(value, float) and math.isnan(value) else value for value in values]
     if pa.types.is_timestamp(arrow_type) and str in set(map(type, values)) <= {str, type(None)}:
         return list(_parse_as_json(values, arrow_type).to_pylist())
-    if not any(name in str(arrow_type) for name in ("string", "timestamp")):
+    if not any(_is_text(kind) or pa.types.is_timestamp(kind) for kind in types_within(arrow_type)):
         return values
     if pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type):
         lists = [each for each in values if isinstance(each, list)]
@@ -122,7 +145,10 @@ def _ready_to_cast(values: list[Any], arrow_type: pa.DataType) -> list[Any]:
 
 
 def _parse_as_json(values: list[Any], arrow_type: pa.DataType) -> Any:
-    """pyarrow's JSON reader, which datasets uses, takes times with a zone and huge integers. Its casts do not."""
+    """Converts values by way of pyarrow's JSON reader, as datasets does when it reads a JSON file.
+
+    That reader accepts times with a zone and integers beyond 64 bits, which pyarrow's casts refuse.
+    """
     lines = "\n".join(json.dumps({"value": value}) for value in values).encode()
     parsing = pyarrow.json.ParseOptions(pa.schema({"value": arrow_type}), unexpected_field_behavior="error")
     reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1)
@@ -132,5 +158,5 @@ def _parse_as_json(values: list[Any], arrow_type: pa.DataType) -> Any:
 def _as_array(values: list[Any]) -> pa.Array:
     try:
         return pa.array(values)
-    except pa.ArrowException:  # a function's images or tensors
+    except pa.ArrowException:  # a user's function may return images or tensors, which Arrow does not know
         return pa.array(cast_to_python_objects(values, only_1d_for_numpy=True))

@@ -1,12 +1,26 @@
-"""Audio and video decoders cannot be pickled. They travel between processes as their bytes, and are opened anew."""
+"""Lets audio and video travel between processes.
 
+datasets decodes them to torchcodec's decoders, which cannot be pickled. So we send the encoded bytes and the feature,
+and the other process opens a new decoder from those.
+"""
+
+import sys
 from collections.abc import Mapping
 from typing import Any
 
+from datasets import Audio, Video
+
+from shardmark.pipeline.nested import features_within
+
+
+def has_decoders(features: Mapping[str, Any] | None) -> bool:
+    """Whether the features hold audio or video at any depth."""
+    return any(isinstance(feature, Audio | Video) for feature in features_within(features))
+
 
 def remember_features(value: Any, feature: Any, tokens: Any) -> None:
-    """Note on each decoder within a decoded value how it was made."""
-    if hasattr(value, "_hf_encoded"):
+    """Store on each decoder within a value the feature and the Hub tokens that opened it, for ``reduce_decoder``."""
+    if hasattr(value, "_hf_encoded"):  # where datasets keeps a decoder's path and bytes
         value.made_by = feature, tokens
     elif isinstance(value, dict) and isinstance(feature, Mapping):
         for name in value.keys() & feature.keys():
@@ -17,10 +31,18 @@ def remember_features(value: Any, feature: Any, tokens: Any) -> None:
 
 
 def reduce_decoder(value: Any) -> Any:
-    """For pickle. None for any other object."""
-    if type(value).__name__ not in ("AudioDecoder", "VideoDecoder") or not hasattr(value, "made_by"):
+    """What ``__reduce__`` would give for a decoder: a function and the arguments that open it again. Otherwise None."""
+    if not _is_decoder(value) or not hasattr(value, "made_by"):
         return None
     return _open_decoder, (value._hf_encoded, *value.made_by)
+
+
+def _is_decoder(value: Any) -> bool:
+    """torchcodec is optional and slow to import. Until someone else has imported it, there can be no decoder."""
+    decoders: Any = sys.modules.get("torchcodec.decoders")
+    if not hasattr(decoders, "VideoDecoder") or not hasattr(decoders, "AudioDecoder"):  # or it is being imported now
+        return False
+    return isinstance(value, (decoders.AudioDecoder, decoders.VideoDecoder))
 
 
 def _open_decoder(encoded: Mapping[str, Any], feature: Any, tokens: Any) -> Any:

@@ -12,7 +12,7 @@ from datasets.formatting import TableFormatter, TensorFormatter, get_formatter
 from shardmark.pipeline.block import Block, Data, Row, plain_rows
 from shardmark.pipeline.features import Caster, as_table
 from shardmark.pipeline.lane import FaultPolicy, Lane
-from shardmark.pipeline.media import remember_features
+from shardmark.pipeline.media import has_decoders, remember_features
 from shardmark.pipeline.node import AnyNode, BlockStage
 
 
@@ -75,7 +75,7 @@ class _Formatter:
         self._caster = Caster(formatting.features, lane.wants) if formatting.features else None
         self._features = self._caster.features if self._caster else None
         self._decodes = any(map(require_decoding, (self._features or {}).values()))
-        self._has_decoders = self._decodes and any(kind in str(self._features) for kind in ("Audio(", "Video("))
+        self._has_decoders = self._decodes and has_decoders(self._features)
         self._texts = [name for name, feature in (self._features or {}).items() if feature == Value("string")]
         self._images = [name for name, feature in (self._features or {}).items() if type(feature) is Image]
         self._theirs = get_formatter(formatting.kind, features=self._features)
