@@ -19,7 +19,7 @@ from shardmark.loader.accelerated import AcceleratedLoader, rank_of
 from shardmark.loader.adapter import LoaderAdapter
 from shardmark.loader.foreign import ForeignAdapter
 from shardmark.loader.indexed import IndexedAdapter, sampler_rank, warn_of_own_generator
-from shardmark.loader.lightning_hooks import TrainingBatches, calling_fit_loop
+from shardmark.loader.lightning_hooks import TrainingBatches, UnknownLightningError, calling_fit_loop
 from shardmark.loader.pinning import pinned
 from shardmark.loader.streams import StreamAdapter
 from shardmark.pipeline.origins import Origin
@@ -299,7 +299,11 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         return self._adapter().length(self._state)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if (fit_loop := calling_fit_loop(self)) is None:
+        try:
+            fit_loop = calling_fit_loop(self)
+        except UnknownLightningError as error:
+            return error.at_first_batch()
+        if fit_loop is None:
             return self._iterate()
         if self._lightning is None:
             self._lightning = TrainingBatches(self)
