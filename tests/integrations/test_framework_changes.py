@@ -68,7 +68,7 @@ def test_an_accelerator_that_lacks_a_setting_is_refused():
         accelerator = Accelerator()
         del accelerator.device_placement
         with pytest.raises(RuntimeError, match=r"This release of accelerate.*device_placement"):
-            accelerator.prepare(StatefulDataLoader(range(4)))
+            accelerator.prepare_data_loader(StatefulDataLoader(range(4)))
 
     on_ranks(1, run)
 
