@@ -29,8 +29,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo check test lint test-newest test-oldest test-matrix docs notebooks bench
 
-demo: .venv/ready
-	.venv/bin/python examples/pretrain.py $(ARGS)
+demo: .venv-demo/ready
+	@.venv-demo/bin/python examples/pretrain.py $(ARGS)
 
 check: lint
 	.venv/bin/pytest -q -n 2 --dist worksteal $(QUICK)
@@ -62,12 +62,22 @@ notebooks: .venv/ready
 bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/speed.py $(ARGS)
 
+# The environment $(1), with torch and then the packages $(2).
+define from_pypi
+	@echo "Installing into $(1). This happens once, and takes a few minutes."
+	@$(PYTHON) -m venv $(1)
+	@$(1)/bin/pip $(INSTALL) $(TORCH) uv
+	@$(1)/bin/uv pip install -q --system-certs --python $(1) $(2)
+endef
+
+.venv-demo/ready: pyproject.toml
+	$(call from_pypi,.venv-demo,-e . 'transformers>=4.57')
+	@touch $@
+
 .venv/ready: pyproject.toml
-	$(PYTHON) -m venv .venv
-	.venv/bin/pip $(INSTALL) $(TORCH) uv
-	.venv/bin/uv pip install -q --system-certs --python .venv -e '.[dev]'
-	.venv/bin/uv pip install -q --system-certs --python .venv --no-deps $(TORCHTITAN)
-	touch $@
+	$(call from_pypi,.venv,-e '.[dev]')
+	@.venv/bin/uv pip install -q --system-certs --python .venv --no-deps $(TORCHTITAN)
+	@touch $@
 
 # The environment $(1), with Python $(2), torch $(3), and the packages $(4).
 define from_conda_forge

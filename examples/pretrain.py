@@ -7,6 +7,7 @@ import argparse
 import hashlib
 import json
 import multiprocessing
+import sys
 import sysconfig
 import tempfile
 import time
@@ -43,7 +44,10 @@ def train(args, folder, workers, title):
         torch.set_rng_state(checkpoint["dropout"])
         start = checkpoint["step"]
 
-    steps = tqdm(range(start, args.steps), title, args.steps, initial=start)
+    # With disable=None the bar is drawn only on a terminal, so that a log does not get a line for each step.
+    steps = tqdm(range(start, args.steps), title, args.steps, initial=start, disable=None)
+    if steps.disable:
+        print(f"Training from step {start}: {title}.", flush=True)
     for step, batch in zip(steps, loader):
         loss = model(batch["input_ids"], labels=batch["input_ids"]).loss
         loss.backward()
@@ -107,7 +111,9 @@ def main():
         killed = run(
             args, scratch / "broken", 2, "doomed, 2 workers", kill_at=max(SAVE_EVERY + 3, args.steps * 6 // 10)
         )
-        print(f"\nSIGKILL after step {len(killed)}.")
+        if sys.stderr.isatty():
+            print(file=sys.stderr)  # the killed run left its bar unfinished
+        print(f"SIGKILL after step {len(killed)}.", flush=True)
         resumed = run(args, scratch / "broken", 1, "resumed, 1 worker")
 
     start = resumed[0][0]
