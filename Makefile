@@ -20,8 +20,8 @@ CORE = tests/compatibility tests/runtime/test_epochs.py tests/integrations tests
 	tests/formats/test_files.py::test_a_bad_line_is_named_or_skipped \
 	tests/storage/test_network.py::test_random_faults_and_a_resume_change_nothing
 QUICK = tests/order tests/checkpoint tests/pipeline tests/stages/test_mixing.py tests/hf tests/runtime/test_epochs.py \
-	tests/loader tests/test_dataset.py tests/test_layout.py tests/compatibility/test_golden.py \
-	tests/compatibility/test_recorded.py::test_a_fresh_run_gives_the_recorded_batches_and_states
+	tests/loader tests/test_dataset.py tests/test_layout.py \
+	tests/compatibility/test_recorded.py::test_a_fresh_run_gives_the_recorded_batches
 
 # Compiling every installed module takes minutes. Python compiles and keeps those that it imports.
 INSTALL = install -q --no-compile

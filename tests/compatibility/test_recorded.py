@@ -1,14 +1,19 @@
-"""What a released commit did, this one does: the same orders, states and signatures. record.py makes the fixtures."""
+"""This commit gives the batches that each release recorded, from the start and from that release's states.
+
+What is inside a state is never compared, so that it is free to change. record.py makes the fixtures.
+"""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
 from record import recorded, signatures
 from recorded_cases import CASES, Sources, run
 from seeded_files import Corpus
+from support import saved
 
-from shardmark.checkpoint.encoding import parse_state
+from shardmark import StatefulDataLoader
 
 FOLDERS = {int(path.name.partition("-")[2]): path for path in sorted(Path(__file__).parent.glob("format-*"))}
 RUNS = [
@@ -16,8 +21,7 @@ RUNS = [
     for number, folder in FOLDERS.items()
     for name, entry in recorded(folder).items()
 ]
-WRONG_CURSORS = {(1, "interleave all")}
-"""The release overwrote a saved cursor when an input started again. Such states must resume, and not be made again."""
+STEPS_AFTER_A_CUT = 8
 pytestmark = pytest.mark.filterwarnings("ignore:shardmark")
 
 
@@ -26,46 +30,51 @@ def corpus(tmp_path_factory):
     return Corpus(tmp_path_factory.mktemp("recorded"))
 
 
-def detail(state):
-    """A state as this release understands it, without what the first one did not save."""
-    parsed = parse_state(state)
-    parsed.reader_options = {}
-    parsed.order = 1  # of datasets that are no streams, whose order is the same in both
-    for cursor in parsed.cursors.values():
-        cursor.bookmark = without_last_zeros(cursor.bookmark)
-    return parsed
+def late_cut(entry):
+    """The step of the third recorded state, which is about three quarters through the first epoch."""
+    return list(map(int, entry["cuts"]))[:3][-1]
 
 
-def without_last_zeros(value):
-    """Cursors have gained a last field, which is 0 in order 1."""
-    if isinstance(value, dict):
-        return {key: without_last_zeros(each) for key, each in value.items()}
-    if not isinstance(value, list):
-        return value
-    return without_last_zeros(value[:-1]) if value[-1:] == [0] else list(map(without_last_zeros, value))
+def assert_as_recorded(trace, entry, start, stop=None):
+    """The trace has the recorded batches between two steps, and the recorded counts at each cut on its way."""
+    assert trace.batches == entry["batches"].split()[start:stop], f"started after step {start}"
+    for step, counts in enumerate(trace.counts, start + 1):
+        if str(step) in entry["cuts"]:
+            _, recorded_counts = entry["cuts"][str(step)]
+            assert counts == recorded_counts, f"started after step {start}, and counted at step {step}"
 
 
-@pytest.mark.parametrize(("number", "entry"), RUNS)
-def test_a_fresh_run_gives_the_recorded_batches_and_states(corpus, number, entry):
-    case = CASES[entry["case"]]
-    trace = run(case, Sources(corpus, order=number))
-    assert trace.batches == entry["batches"].split()
-    for cut, (state, counts) in entry["cuts"].items():
-        assert trace.counts[int(cut) - 1] == counts
-        # On real ranks, which cursors of the others a state has depends on timing.
-        if not case.gloo and (number, entry["case"]) not in WRONG_CURSORS:
-            assert detail(trace.states[int(cut) - 1]) == detail(state)
+def assert_goes_on(corpus, entry, cut, steps):
+    state, _ = entry["cuts"][str(cut)]
+    stop = min(cut + steps, len(entry["batches"].split()))
+    trace = run(CASES[entry["case"]], Sources(corpus), state, stop - cut)
+    assert_as_recorded(trace, entry, cut, stop)
 
 
 @pytest.mark.parametrize(("number", "entry"), RUNS)
-def test_each_recorded_state_goes_on_with_the_recorded_batches(corpus, number, entry):
-    """Each runs on past the next cut, so together they cover the whole run."""
-    case, batches, cuts = CASES[entry["case"]], entry["batches"].split(), list(map(int, entry["cuts"]))
-    for cut, following in zip(cuts, [*cuts[1:], None]):
-        expected = batches[cut : following and following + 4]
-        trace = run(case, Sources(corpus), entry["cuts"][str(cut)][0], len(expected))
-        assert trace.batches == expected, f"resumed after step {cut}"
-        assert not following or trace.counts[following - cut - 1] == entry["cuts"][str(following)][1]
+def test_a_fresh_run_gives_the_recorded_batches(corpus, number, entry):
+    trace = run(CASES[entry["case"]], Sources(corpus, order=number))
+    assert_as_recorded(trace, entry, start=0)
+
+
+@pytest.mark.parametrize(("number", "entry"), RUNS)
+def test_a_late_state_goes_on_to_the_end_of_the_record(corpus, number, entry):
+    """It crosses the end of the epoch, where a row that any lane had lost or repeated would show."""
+    assert_goes_on(corpus, entry, late_cut(entry), steps=math.inf)
+
+
+@pytest.mark.parametrize(("number", "entry"), RUNS)
+def test_each_other_state_goes_on_with_the_next_batches(corpus, number, entry):
+    for cut in map(int, entry["cuts"]):
+        if cut != late_cut(entry):
+            assert_goes_on(corpus, entry, cut, STEPS_AFTER_A_CUT)
+
+
+@pytest.mark.newest
+def test_a_real_tokenizers_fingerprint_is_as_it_was(corpus, gpt2):
+    """The recorded runs tokenize with a plain function, so none of their states has such a fingerprint."""
+    data = Sources(corpus)().tokenize(gpt2)
+    assert "tokenizer 432be6b0f46f4482" in saved(StatefulDataLoader(data))["detail"]
 
 
 @pytest.mark.newest
