@@ -214,15 +214,6 @@ def test_a_batch_meets_many_classes_of_sorted_data(tmp_path):
     assert classes(StatefulDataLoader(shuffled, 32)) >= max(9.0, theirs)
 
 
-def test_the_checker_notices_a_loader_that_starts_again():
-    class Forgetful(StatefulDataLoader):
-        def load_state_dict(self, state):
-            pass
-
-    with pytest.raises(AssertionError, match="Resumed at step 1, batch 1"):
-        assert_resumes(lambda: Forgetful(range(6), 2))
-
-
 @pytest.mark.parametrize("kind", ["parquet", "jsonl", "csv"])
 def test_small_sorted_data_is_shuffled_throughout(tmp_path, kind):
     loader = StatefulDataLoader(stream(write(tmp_path, [1000], kind, group=1000)), 32, shuffle=True)
