@@ -32,6 +32,12 @@ def pytest_collection_finish():
     gc.freeze()  # the frameworks' millions of objects would be scanned again and again, and copied in each fork
 
 
+def pytest_runtest_setup(item):
+    # .ci/run installs FFmpeg whenever this program is missing, so no test is skipped there.
+    if item.get_closest_marker("ffmpeg") and not shutil.which("ffmpeg"):
+        pytest.skip("decoding audio needs FFmpeg")
+
+
 @pytest.fixture
 def hub():
     HUB.reset()

@@ -76,6 +76,6 @@ def test_a_run_changes_in_flight(user_env, tmp_path):
     } <= seen
 
 
-@pytest.mark.parametrize("kind", ["images", "audio"])
+@pytest.mark.parametrize("kind", ["images", pytest.param("audio", marks=pytest.mark.ffmpeg)])
 def test_media(run_forked, kind):
     assert "After 280 samples the weights are bit-identical" in run_forked("examples/media.py", kind)

@@ -289,12 +289,8 @@ def test_images_are_decoded_as_datasets_decodes_them(tmp_path, chain):
     assert sorted(map(exact, ours(chained, num_workers=1))) == expected
 
 
+@pytest.mark.ffmpeg
 def test_audio_is_decoded_as_datasets_decodes_it(tmp_path):
-    try:
-        import torchcodec.decoders  # noqa: F401
-    except Exception:
-        pytest.skip("torchcodec needs FFmpeg")
-
     def sound(i):
         with wave.open(buffer := io.BytesIO(), "wb") as file:
             file.setparams((1, 2, 8000, 0, "NONE", ""))

@@ -89,6 +89,7 @@ def test_a_stage_of_ones_own(tmp_path):
     )
 
 
+@pytest.mark.ffmpeg
 @pytest.mark.parametrize("collate_fn", [list, lambda rows: [{"id": row["id"], "audio": row["audio"]} for row in rows]])
 def test_audio_comes_out_of_workers(tmp_path, collate_fn):
     def sound(number):
