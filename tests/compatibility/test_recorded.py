@@ -64,10 +64,14 @@ def test_a_late_state_goes_on_to_the_end_of_the_record(corpus, number, entry):
 
 
 @pytest.mark.parametrize(("number", "entry"), RUNS)
-def test_each_other_state_goes_on_with_the_next_batches(corpus, number, entry):
-    for cut in map(int, entry["cuts"]):
-        if cut != late_cut(entry):
-            assert_goes_on(corpus, entry, cut, STEPS_AFTER_A_CUT)
+def test_the_states_at_the_edges_of_an_epoch_go_on(corpus, number, entry):
+    """After the first step, at the epoch's last batch, and in the next epoch.
+
+    The second recorded state is left out: like the late one, it is from the middle of the first epoch.
+    """
+    first, *others = map(int, entry["cuts"])
+    for cut in [first, *(cut for cut in others if cut > late_cut(entry))]:
+        assert_goes_on(corpus, entry, cut, STEPS_AFTER_A_CUT)
 
 
 @pytest.mark.newest
