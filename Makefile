@@ -13,15 +13,24 @@ TEST_TOOLS = hypothesis pillow psutil pytest pytest-timeout pytest-xdist torchda
 TORCHTITAN = torchtitan==0.4.0 grain==0.2.18 spmd_types==0.3.1 attn-gym==0.0.17 torch_remat==0.2.2 \
 	torch_checkpointing==0.1.1 renderers==0.1.12 einops absl-py etils portpicker array_record protobuf \
 	importlib_resources zipp
-CORE = tests/compatibility tests/runtime/test_epochs.py tests/integrations tests/loader tests/distributed/test_ranks.py \
+# The tests that another release of a library could break. They run again on the older releases.
+CORE = tests/runtime/test_epochs.py tests/integrations tests/loader tests/distributed/test_ranks.py \
+	tests/compatibility/test_recorded.py::test_a_fresh_run_gives_the_recorded_batches \
+	tests/compatibility/test_recorded.py::test_a_late_state_goes_on_to_the_end_of_the_record \
 	tests/hf/test_translation.py::test_each_method_gives_the_same_rows tests/hf/test_translation.py::test_parquet_options \
 	tests/hf/test_translation.py::test_images_are_decoded_as_datasets_decodes_them \
 	tests/runtime/test_resume.py::test_each_format_gives_the_files_rows_and_resumes \
 	tests/formats/test_files.py::test_a_bad_line_is_named_or_skipped \
 	tests/storage/test_network.py::test_random_faults_and_a_resume_change_nothing
-QUICK = tests/order tests/checkpoint tests/pipeline tests/stages/test_mixing.py tests/hf tests/runtime/test_epochs.py \
-	tests/loader tests/test_dataset.py tests/test_layout.py \
-	tests/compatibility/test_recorded.py::test_a_fresh_run_gives_the_recorded_batches
+# The tests of make check. Between them they resume each format and each stage.
+QUICK = tests/order tests/pipeline tests/checkpoint/test_state.py tests/runtime/test_epochs.py \
+	tests/loader/test_drop_in.py tests/test_dataset.py tests/test_layout.py tests/test_testing.py \
+	tests/hf/test_translation.py::test_each_method_gives_the_same_rows \
+	tests/runtime/test_resume.py::test_each_format_gives_the_files_rows_and_resumes \
+	tests/runtime/test_resume.py::test_each_stage_resumes_at_every_step
+# Three test processes keep two cores busy, since many tests wait for a timeout, a retry or another process.
+JOBS ?= 3
+PYTEST = pytest -q -n $(JOBS) --dist worksteal
 
 # Compiling every installed module takes minutes. Python compiles and keeps those that it imports.
 INSTALL = install -q --no-compile
@@ -32,15 +41,14 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv-demo/ready
 	@.venv-demo/bin/python examples/pretrain.py $(ARGS)
 
-check: lint
-	.venv/bin/pytest -q -n 2 --dist worksteal $(QUICK)
+check: .venv/ready
+	$(MAKE) -j2 lint test-newest JOBS=2 ARGS="$(QUICK)"
 
 test: .venv/ready
-	$(MAKE) -j3 lint docs test-newest .venv-oldest/ready
-	$(MAKE) test-oldest
+	$(MAKE) -j3 lint docs test-newest
 
 test-newest: .venv/ready
-	.venv/bin/pytest -q -n 2 --dist worksteal $(ARGS)
+	.venv/bin/$(PYTEST) $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -48,10 +56,10 @@ lint: .venv/ready
 	.venv/bin/mypy
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest -q -n 2 --dist worksteal -m "not newest" $(CORE)
+	.venv-oldest/bin/$(PYTEST) -m "not newest" $(CORE)
 
 test-matrix: $(MATRIX:%=.venv-%/ready)
-	for pair in $(MATRIX); do .venv-$$pair/bin/pytest -q -n 2 --dist worksteal -m "not newest" $(CORE) || exit; done
+	for pair in $(MATRIX); do .venv-$$pair/bin/$(PYTEST) -m "not newest" $(CORE) || exit; done
 
 docs: .venv/ready
 	.venv/bin/mkdocs build
