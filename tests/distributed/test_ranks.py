@@ -1,5 +1,6 @@
 """Many ranks, as real gloo processes and as simulated ones."""
 
+import math
 import warnings
 from collections import Counter
 
@@ -336,7 +337,8 @@ def test_any_chain_of_topologies_continues_one_sequence(lopsided, lanes, endless
     data = StatefulIterableDataset(lopsided, lanes=lanes).filter(lambda row: row["id"] % 5).shuffle(0, 9)
     data = data.repeat(None) if endless else data
     first = StatefulDataLoader(data, legs[0][1])
-    state, sequence = saved(first), ids(first, 500)
+    most_samples = sum(map(math.prod, legs))
+    state, sequence = saved(first), ids(first, math.ceil(most_samples / legs[0][1]) if endless else None)
     for number, (world_size, batch_size, steps) in enumerate(legs):
         ranks = [
             resumed(StatefulDataLoader(data, batch_size, rank=r, world_size=world_size), state)

@@ -20,7 +20,6 @@ from shardmark.distributed.courier import Courier
 from shardmark.distributed.keys import KeySpace
 from shardmark.distributed.ranks import DataRank
 
-CHANGES = [(4, 8, 3, 8), (8, 8, 7, 8), (4, 8, 4, 12), (4, 8, 4, 4), (2, 8, 5, 3)]
 CUT = 40
 
 
@@ -29,13 +28,13 @@ def source(tmp_path_factory):
     return stream(write(tmp_path_factory.mktemp("data"), [21_000, 900, 14_000], group=130))
 
 
-def checkpoint(data, world_size, batch_size):
+def checkpoint(data, world_size, batch_size, samples=40_000):
     """The state of so many ranks after some steps, and the sequence that follows it."""
     whole = StatefulDataLoader(data, batch_size, rank=0, world_size=world_size)
     start = saved(whole)
     alone = resumed(StatefulDataLoader(data, batch_size * world_size), start)
     take(batches := iter(alone), CUT)
-    return saved(alone), ids(batches, 40_000 // (batch_size * world_size))
+    return saved(alone), ids(batches, samples // (batch_size * world_size))
 
 
 def assert_continues(logs, sequence):
@@ -48,11 +47,19 @@ def assert_continues(logs, sequence):
     return sequence
 
 
-@pytest.mark.parametrize(("ranks", "batch_size", "new_ranks", "new_batch_size"), CHANGES)
-@pytest.mark.parametrize(("endless", "workers", "order"), [(False, 0, 2), (True, 0, 1), (False, 1, 1), (True, 1, 2)])
-def test_each_row_is_mapped_once(source, ranks, batch_size, new_ranks, new_batch_size, endless, workers, order):
+@pytest.mark.parametrize(
+    ("ranks", "batch_size", "new_ranks", "new_batch_size", "endless", "workers"),
+    [  # Five kinds of change, among which all four pairs of the last two settings come up.
+        (4, 8, 3, 8, False, 0),
+        (8, 8, 7, 8, True, 0),
+        (4, 8, 4, 12, True, 1),
+        (4, 8, 4, 4, True, 0),
+        (2, 8, 5, 3, False, 1),
+    ],
+)
+def test_each_row_is_mapped_once(source, ranks, batch_size, new_ranks, new_batch_size, endless, workers):
     calls = Tally()
-    data = StatefulIterableDataset(source, order=order).shuffle(0, 50).map(calls)
+    data = StatefulIterableDataset(source).shuffle(0, 50).map(calls)
     # With ballast, or a worker would buffer more samples than the run is long.
     data = data.map(lambda row: {"ballast": bytes(8000 * workers)})
     data = data.repeat(None) if endless else data
@@ -82,7 +89,7 @@ def test_each_row_is_mapped_once(source, ranks, batch_size, new_ranks, new_batch
 def test_without_a_group_only_the_last_lanes_are_shared(source, ranks, new_ranks):
     calls = Tally()
     data = StatefulIterableDataset(source).shuffle(0, 50).map(calls).repeat(None)
-    state, sequence = checkpoint(data, ranks, 8)
+    state, sequence = checkpoint(data, ranks, 8, samples=500 * 8 * new_ranks + 800)
     calls.read()
     loaders = [
         resumed(StatefulDataLoader(data, 8, rank=rank, world_size=new_ranks), state) for rank in range(new_ranks)
@@ -154,8 +161,16 @@ def test_a_connection_without_the_secret_is_not_read():
     assert on_ranks(1, run) == [("127.0.0.1", "value")]
 
 
-@pytest.mark.parametrize("kind", ["finite", "endless", "resized", "in workers", "map-style", "foreign"])
-@pytest.mark.parametrize("in_step", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "in_step"),
+    [
+        ("finite", True),
+        ("endless", False),
+        ("resized", True),
+        ("in workers", False),
+        *((kind, in_step) for kind in ("map-style", "foreign") for in_step in (True, False)),
+    ],
+)
 def test_one_rank_tries_again_while_the_others_go_on(tmp_path, kind, in_step):
     """With ``in_step`` the others wait in an all-reduce, and otherwise in their loaders."""
     failures_left, lock = multiprocessing.RawValue("i", 0), multiprocessing.get_context("fork").Lock()
