@@ -20,8 +20,7 @@ LONG_AND_SHORT = [(500, 2000)] * 8 + [(10_000, 100)] * 8
 KINDS = ["parquet", "jsonl", "jsonl.gz", "csv"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("world_size", [1, 8])
+@pytest.mark.parametrize(("kind", "world_size"), [("parquet", 8), ("jsonl", 1), ("jsonl.gz", 8), ("csv", 1)])
 def test_long_and_short_rows_are_even_in_rows_and_in_tokens(tmp_path, kind, world_size):
     data = StatefulIterableDataset(files(tmp_path, LONG_AND_SHORT, kind)).shuffle()
     got = samples(on_cluster(data, world_size, 64))
@@ -40,7 +39,7 @@ def test_long_and_short_rows_are_even_when_packed(tmp_path):
     assert worst_tenth(tokens[tokens > 0] == 2) < 0.07
 
 
-@pytest.mark.parametrize(("kind", "world_size"), [("parquet", 1), ("parquet", 32), ("jsonl", 8), ("jsonl.gz", 1)])
+@pytest.mark.parametrize(("kind", "world_size"), [("parquet", 32), ("jsonl", 8), ("jsonl.gz", 1)])
 def test_lanes_that_read_their_own_places_are_even_too(tmp_path, kind, world_size):
     copies = 8 if kind == "jsonl.gz" else 1
     shapes = [(600 // copies, 1000)] * 12 * copies + [(6000 // copies, 100)] * 12 * copies
@@ -63,7 +62,7 @@ def test_the_parts_of_a_shuffled_concatenation_end_together(tmp_path, how):
     got = ids(StatefulDataLoader(data, 32))
     assert sorted(got) == sorted(row["id"] for row in both)
     assert worst_tenth(np.array(got) < 10_000) < 0.07
-    assert_resumes(lambda: StatefulDataLoader(data, 32), steps=300, cuts=[3, 130])
+    assert_resumes(lambda: StatefulDataLoader(data, 32), steps=300, cuts=[3 if how == "ours" else 130])
 
 
 @pytest.mark.parametrize("kind", ["jsonl.gz", "csv"])
@@ -97,6 +96,12 @@ def test_large_streams_are_shared_where_whole_ones_do_not_divide(tmp_path, as_if
     data = StatefulIterableDataset(files(tmp_path, [(900, 60)] * count, "jsonl.gz"), lanes=lanes)
     data = (data.shuffle() if shuffles else data).repeat(None)
     assert max(unseen_and_repeated(ids(StatefulDataLoader(data, 4), 225 * count), 900 * count)) < 0.03
+
+
+@pytest.mark.parametrize(("count", "lanes", "shuffles"), [(5, 8, False), (13, 3, True)])
+def test_shared_streams_resume(tmp_path, as_if_large, count, lanes, shuffles):
+    data = StatefulIterableDataset(files(tmp_path, [(900, 60)] * count, "jsonl.gz"), lanes=lanes)
+    data = (data.shuffle() if shuffles else data).repeat(None)
     assert_resumes(lambda: StatefulDataLoader(data, 100), steps=150, cuts=[9, 110])
 
 

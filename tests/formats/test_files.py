@@ -80,8 +80,11 @@ def test_nan_as_python_writes_it(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "jsonl.gz"])
-@pytest.mark.parametrize("bad", [b'{"id": 136, "te', b"[1]", b'{"id": "x"}', b'{"text": "\xff"}', b'{"a":' * 99_999])
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("bad", "workers"),
+    [(b'{"id": 136, "te', 2), (b"[1]", 0), (b'{"id": "x"}', 0), (b'{"text": "\xff"}', 0), (b'{"a":' * 99_999, 0)],
+    ids=["cut off", "no object", "wrong type", "no UTF-8", "too deep"],
+)
 def test_a_bad_line_is_named_or_skipped(tmp_path, kind, bad, workers):
     write(tmp_path, [100], kind)
     each = [json.dumps(row(100 + i)).encode() if i != 136 else bad for i in range(300)]

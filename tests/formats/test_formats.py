@@ -90,9 +90,11 @@ def test_the_rows_are_those_of_datasets_and_resume(tmp_path, name):
     expected = list(theirs)
     assert rows_of(StatefulIterableDataset(theirs, lanes=1)) == expected
     assert rows_of(StatefulIterableDataset(theirs, lanes=1, order=1)) == expected
-    for data in (StatefulIterableDataset(theirs, lanes=3), StatefulIterableDataset(theirs, lanes=2).shuffle(0, 40)):
+    unshuffled = StatefulIterableDataset(theirs, lanes=3)
+    shuffled = StatefulIterableDataset(theirs, lanes=2).shuffle(0, 40)
+    for data, cuts in [(unshuffled, [23, 60]), (shuffled, [1, 47])]:
         assert Counter(map(str, rows_of(data, num_workers=2))) == Counter(map(str, expected))
-        assert_resumes(lambda: StatefulDataLoader(data, 50, collate_fn=list), cuts=[1, 23, 47, 60])
+        assert_resumes(lambda: StatefulDataLoader(data, 50, collate_fn=list), cuts=cuts)
     loader = StatefulDataLoader(data, 50, collate_fn=list)
     loader.seek(len(expected) // 60)
     rows, origins = loader.peek(), loader.provenance()

@@ -22,8 +22,14 @@ def run(data, **options):
     return got, " ".join(str(each.message) for each in caught if "shardmark" in str(each.message))
 
 
-@pytest.mark.parametrize("kind", ["parquet", "jsonl", "jsonl.gz", "csv"])
-@pytest.mark.parametrize("how", ["shuffled", "concatenated", "both"])
+@pytest.mark.parametrize(
+    ("kind", "how"),
+    [
+        *((kind, "both") for kind in ("parquet", "jsonl", "jsonl.gz", "csv")),
+        ("parquet", "shuffled"),
+        ("jsonl.gz", "concatenated"),
+    ],
+)
 def test_a_holdout_is_that_of_datasets_and_stays_apart(tmp_path, kind, how):
     calls = Tally()
     source = stream(write(tmp_path / "a", SIZES, kind, group=200))

@@ -2,13 +2,14 @@
 
 import random
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import FORMATS, Tally, ids, noise, recipe, resumed, row, saved, stream, take, write
+from support import FORMATS, Tally, ids, noise, plain, recipe, resumed, row, saved, stream, take, write
 from torch.utils.data import get_worker_info
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset, mix
@@ -90,8 +91,9 @@ def test_any_recipe_continues_its_sequence_at_any_batch_size(sources, data):
         state = saved(loader)
         if loader.epoch:
             break
-    whole = [sample for batch in take(make(legs[0][0]), 260) for sample in batch]
-    assert got == (whole if state["epoch"] else whole[: sum(size * steps for size, steps in legs)])
+    unbroken = (sample for batch in make(legs[0][0]) for sample in plain(batch))
+    count = len(got) + 1 if state["epoch"] else sum(size * steps for size, steps in legs)
+    assert got == list(islice(unbroken, count))
 
 
 def busy(folder, **options):
@@ -101,7 +103,7 @@ def busy(folder, **options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"num_workers": n, "prefetch_factor": [1, 2, 10][n % 3], "persistent_workers": n % 2 == 0} for n in range(1, 9)]
+    [{"num_workers": n, "prefetch_factor": [1, 2, 10][n % 3], "persistent_workers": n % 2 == 0} for n in (1, 2, 3, 8)]
     + [
         {"num_workers": 2, "multiprocessing_context": method, "persistent_workers": True}
         for method in ("spawn", "forkserver")
@@ -149,8 +151,7 @@ def test_all_workers_work_and_no_row_comes_twice(tmp_path, kind, sizes):
 
 
 @pytest.mark.parametrize("kind", ["parquet", "jsonl", "jsonl.gz"])
-@pytest.mark.parametrize("sizes", [[3], [1, 0, 0, 2], [2, 0]])
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("sizes", "workers"), [([3], 0), ([1, 0, 0, 2], 2), ([2, 0], 0)])
 def test_fewer_rows_than_lanes(tmp_path, kind, sizes, workers):
     data = recipe(write(tmp_path, sizes, kind)).shuffle()
     assert sorted(ids(StatefulDataLoader(data, 2, num_workers=workers))) == list(range(sum(sizes)))

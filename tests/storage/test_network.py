@@ -25,13 +25,19 @@ def remote(repo, **options):
     return load_dataset(repo, split="train", streaming=True, **options)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+SCRIPTS = {"cuts": ["cut"] * 8, "429s": [429] * 6, "all": ["stall", 503, "drop", 500, "cut", None, 502, "stall"]}
+
+
 @pytest.mark.parametrize(
-    "script",
-    [["cut"] * 8, [429] * 6, ["stall", 503, "drop", 500, "cut", None, 502, "stall"]],
-    ids=["cuts", "429s", "all"],
+    ("kind", "faults"),
+    [  # What a cut body does depends on the format. A refusal comes before any byte, so it does not.
+        *((kind, "cuts") for kind in KINDS),
+        *((kind, "all") for kind in ("parquet", "jsonl.gz", "txt.gz", "csv")),
+        *((kind, "429s") for kind in ("jsonl", "jsonl.zst")),
+    ],
 )
-def test_faults_in_a_row_change_nothing(hub, repo, kind, script):
+def test_faults_in_a_row_change_nothing(hub, repo, kind, faults):
+    script = SCRIPTS[faults]
     clean = take(loader(stream(write(hub.root / repo, [1500], kind, 300, prose)), lanes=1))
     faulty = loader(remote(repo), lanes=1, retry_seconds=8 if "stall" in script else 600)
     faulty.explain()
