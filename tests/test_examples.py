@@ -40,10 +40,11 @@ def run_forked(loaded_gpt2, capfd, monkeypatch):
 def test_pretrain(run_forked):
     told = run_forked("examples/pretrain.py", "--steps", 30)
     assert "Resumed at step 20. All 30 batches and losses are bit-identical" in told
+    assert len(told.splitlines()) == 5
 
 
-def test_elastic(user_env):
-    assert "the unbroken run's 2571 samples" in run(user_env, "examples/elastic.py")
+def test_elastic(run_forked):
+    assert "the unbroken run's 2571 samples" in run_forked("examples/elastic.py")
 
 
 @pytest.mark.parametrize("framework", ["accelerate", "trainer", "trl", "lightning"])
@@ -57,8 +58,8 @@ def test_a_short_chaos_run(user_env):
     assert "none lost, repeated or out of order" in run(user_env, "benchmarks/chaos.py", "--kills", 8)
 
 
-def test_a_run_changes_in_flight(user_env, tmp_path):
-    told = run(user_env, "examples/change_in_flight.py", tmp_path)
+def test_a_run_changes_in_flight(run_forked, tmp_path):
+    told = run_forked("examples/change_in_flight.py", tmp_path)
     assert "pack(512" in told and "exclude(1 files" in told and "'books' starts from its beginning" in told
     logs = [json.loads((tmp_path / f"log-{phase}.json").read_text()) for phase in range(4)]
     seen = set()

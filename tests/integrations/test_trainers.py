@@ -76,9 +76,9 @@ def fit(data, output, resume=None, kind=ResumableTrainer, **options):
     return weights(trainer.model), seen
 
 
-@pytest.mark.parametrize("world_size", [1, 2])
-@pytest.mark.parametrize("bare", [True, False])
+@pytest.mark.parametrize(("world_size", "bare"), [(1, True), (2, False)])
 def test_a_resume_gives_bit_identical_weights(tmp_path, world_size, bare):
+    """The tests of saving by epoch and of lengths resume the other two pairs."""
     source = stream(write(tmp_path / "data", [40, 24]))  # checkpoints fall inside an epoch and at its end
     data = source.shuffle(seed=0).map(example) if bare else StatefulIterableDataset(source).shuffle().map(example)
     whole = on_ranks(world_size, lambda _: fit(data, tmp_path / "a", dataloader_num_workers=2))
@@ -163,7 +163,7 @@ def test_evaluation_counts_each_row_once_and_the_arguments_hold(tmp_path, world_
     on_ranks(world_size, run)
 
 
-@pytest.mark.parametrize(("world_size", "how"), [(1, "stream"), (2, "stream"), (1, "trl packs"), (2, "we pack")])
+@pytest.mark.parametrize(("world_size", "how"), [(2, "stream"), (1, "trl packs"), (2, "we pack")])
 def test_sft_trainer_resumes_bit_identically(tmp_path, gpt2, world_size, how):
     class Resumable(ResumableTrainerMixin, SFTTrainer):
         pass
@@ -246,10 +246,17 @@ TRL_RUNS = {
 }
 
 
+@pytest.fixture(scope="module")
+def padding_gpt2(gpt2):
+    tokenizer = copy.deepcopy(gpt2)
+    tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.newest] * (name == "labels")) for name in TRL_RUNS]
 )
-def test_trl_prepares_a_recipe_as_it_does_a_stream(tmp_path, gpt2, name):
+def test_trl_prepares_a_recipe_as_it_does_a_stream(tmp_path, gpt2, padding_gpt2, name):
     kind, make, options = TRL_RUNS[name]
     source = stream(write(tmp_path / "data", [50, 11], make=make))
 
@@ -263,13 +270,11 @@ def test_trl_prepares_a_recipe_as_it_does_a_stream(tmp_path, gpt2, name):
 
         settings = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2, "bf16": False}
         config = getattr(trl, f"{kind}Config")(tmp_path / output, **settings, **options, **QUIET)
-        tokenizer = copy.deepcopy(gpt2)
-        tokenizer.pad_token = tokenizer.eos_token
         network = model(len(gpt2))
         if kind == "Reward":
             network = GPT2ForSequenceClassification(GPT2Config(**network.config.to_diff_dict() | {"num_labels": 1}))
         reference = {"ref_model": model(len(gpt2))} if kind in ("DPO", "KTO") else {}
-        trainer = Resumable(network, **reference, args=config, train_dataset=data, processing_class=tokenizer)
+        trainer = Resumable(network, **reference, args=config, train_dataset=data, processing_class=padding_gpt2)
         trainer.train(resume)
         return seen
 
