@@ -35,6 +35,7 @@ def assert_resumes(make_loader: Callable[[], Any], *, steps: int = 100, cuts: It
     """
     run = _UnbrokenRun(make_loader, steps)
     chosen: Sequence[int]
+    read_to_the_end: Sequence[int]
     if cuts is None:
         chosen = range(len(run.states))
         read_to_the_end = chosen[1 :: math.ceil(len(chosen) / _CUTS_READ_TO_THE_END)]
