@@ -1,0 +1,133 @@
+"""What a program means, from plain datasets in one process and plain Python. Nothing here runs shardmark."""
+
+from dataclasses import dataclass, replace
+
+from model_cases import Steps
+from model_steps import (
+    AddPrevious,
+    Apply,
+    Concatenate,
+    GroupTexts,
+    Interleave,
+    Mix,
+    Repeat,
+    Shuffle,
+    Skip,
+    Take,
+)
+
+
+class NoAnswer(Exception):
+    """The case has no meaning to compare with, as when it repeats an empty stream for ever."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Most programs have one right set of rows. The others leave shardmark a choice, within these bounds."""
+
+    required: list  # the rows that must come
+    allowed: list  # the rows that may come
+    may_repeat: bool  # whether a row may come more often than it is in ``allowed``
+    count: tuple[float, float] | None  # the least and the most rows, unless it is endless
+
+    @property
+    def is_exact(self):
+        return self.required is self.allowed
+
+
+def plain_answer(program, folder):
+    if program.combination or program.is_endless:
+        branch_rows = [len(list(_plain_branch(branch, folder))) for branch in program.branches]
+        if not all(branch_rows):
+            raise NoAnswer("A branch has no rows.")
+    if program.is_endless:
+        allowed = plain_rows(_widest(program), folder)
+        if not allowed:
+            raise NoAnswer("An endless program has no rows.")
+        return Answer([], allowed, may_repeat=True, count=None)
+
+    rows = plain_rows(program, folder)
+    if program.has_stopping_interleave:
+        allowed = plain_rows(_widest(program), folder)
+        restarts = program.combination.strategy == "all_exhausted"
+        return Answer(list(allowed) if restarts else [], allowed, restarts, _interleaved(program, branch_rows, rows))
+    if open_slices(program):
+        return Answer([], plain_rows(_widest(program), folder), may_repeat=False, count=(len(rows), len(rows)))
+    return Answer(rows, rows, may_repeat=False, count=(len(rows), len(rows)))
+
+
+def plain_rows(program, folder):
+    branches = {branch.name: _plain_branch(branch, folder) for branch in program.branches}
+    combination = program.combination
+    stream = combination.add_plainly(branches) if combination else branches[program.branches[0].name]
+    return list(_add_plainly(program.steps, stream))
+
+
+def open_slices(program):
+    """Each ``take`` and ``skip`` of a recipe that follows a change of order. Which rows they keep is our choice."""
+    in_recipes = program.find_in_recipes(Take, Skip)
+    found = []
+    for path in program.paths():
+        for place, step in enumerate(path):
+            is_slice = any(step is each for each in in_recipes)
+            if is_slice and any(isinstance(earlier, Shuffle | Apply) for earlier in path[:place]):
+                found.append(step)
+    return found
+
+
+def input_of_batches(program, folder):
+    """The rows that ``AddPrevious`` or ``GroupTexts`` is given, if they come in file order."""
+    step = program.find(AddPrevious, GroupTexts)[0]
+    if program.combination not in (None, Concatenate()):
+        return None
+    if any(isinstance(earlier, Shuffle | Apply) for path in program.paths() for earlier in path[: path.index(step)]):
+        return None
+    steps = list(program.steps)
+    return plain_rows(replace(program, steps=Steps(tuple(steps[: steps.index(step)]))), folder)
+
+
+def _plain_branch(branch, folder):
+    return _add_plainly(branch.steps, branch.source.stream(folder))
+
+
+def _add_plainly(steps, stream):
+    for step in steps.chain:
+        stream = step.add_plainly(stream)
+    for step in steps.recipe:
+        # datasets' shuffle also permutes the files below it, and so changes indices. A recipe's count in file order.
+        if not isinstance(step, Shuffle):
+            stream = step.add_plainly(stream)
+    return stream
+
+
+def _widest(program):
+    """The program without its choices and without an endless repeat. It gives every row that the original may give."""
+    slices = open_slices(program)
+
+    def is_kept(step):
+        return step != Repeat(None) and not any(step is each for each in slices)
+
+    def widen(steps):
+        return Steps(tuple(filter(is_kept, steps.chain)), tuple(filter(is_kept, steps.recipe)))
+
+    branches = tuple(replace(branch, steps=widen(branch.steps)) for branch in program.branches)
+    combination = program.combination
+    if isinstance(combination, Interleave):
+        # No concatenation will do: if datasets shuffles one, a ``take`` inside it keeps other rows.
+        once = (1,) * len(branches)
+        combination = Mix("samples", weights=once, max_passes=once)
+    return replace(program, branches=branches, combination=combination, steps=widen(program.steps))
+
+
+def _interleaved(program, branch_rows, rows):
+    """Our draws are not datasets' own. So the count may be datasets', or that of perfectly even draws, or between.
+
+    To that come 2%, and two turns of the rarest branch.
+    """
+    interleave = program.combination
+    weights = interleave.weights or [1] * len(branch_rows)
+    lifetimes = [count * sum(weights) / weight for count, weight in zip(branch_rows, weights)]
+    passes = program.passes_after(interleave)
+    even = passes * (min(lifetimes) if interleave.strategy == "first_exhausted" else max(lifetimes))
+    slack = 0.02 * even + 2 * passes * sum(weights) / min(weights)
+    return min(even, len(rows)) - slack, max(even, len(rows)) + slack

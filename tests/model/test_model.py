@@ -1,0 +1,94 @@
+"""Draws files, programs, clusters and restarts, and compares each run with plain datasets and plain Python.
+
+``python benchmarks/model.py`` draws more cases, and makes a failing one simpler.
+"""
+
+from collections import Counter
+
+import pytest
+from hypothesis import Phase, given, note, settings
+from hypothesis import strategies as st
+from model_answer import NoAnswer
+from model_checks import describe, failures
+from model_draws import draw_numbered_case, quick_numbers
+from model_faults import KNOWN_FAULTS, MENDED, unexplained
+from model_reach import CONDITIONS, conditions_reached
+from model_trials import trial_of
+from support import ids, recipe, write
+
+from shardmark import DataError, StatefulDataLoader
+
+DRAWS = 56
+
+
+class StillFaulty(Exception):
+    """An example fails in the way in which it is known to. Any other failure is not an expected one."""
+
+
+@pytest.mark.timeout(900)
+def test_drawn_cases_keep_the_promises():
+    reached = Counter()
+
+    # A case is drawn from its number. So no release of hypothesis and no edit of src/ changes the cases.
+    @settings(max_examples=DRAWS, phases=[Phase.generate])
+    @given(st.sampled_from(quick_numbers(DRAWS)))
+    def keeps_the_promises(number):
+        case = draw_numbered_case(number)
+        note(f"{case}\nTo make it simpler: python benchmarks/model.py --case {number}")
+        try:
+            with trial_of(case) as trial:
+                reached.update(conditions_reached(trial))
+                broken = unexplained(trial, failures(trial))
+        except NoAnswer:
+            return
+        assert not broken, describe(broken)
+
+    keeps_the_promises()
+    print(dict(reached))
+    assert [name for name in CONDITIONS if not reached[name]] == []
+    for name in ("small source", "large source", "resume with dry lanes", "resume in a second pass"):
+        assert reached[name] >= 5, reached
+
+
+def expected_to_fail(fault):
+    mark = pytest.mark.xfail(reason=fault.reason, raises=StillFaulty, strict=True)
+    return pytest.param(fault, id=fault.name, marks=mark)
+
+
+@pytest.mark.parametrize("fault", [expected_to_fail(fault) for fault in KNOWN_FAULTS])
+def test_known_fault(fault):
+    with trial_of(fault.example) as trial:
+        broken = failures(trial)
+        assert not unexplained(trial, broken), describe(broken)
+        if broken.keys() & fault.excuses:
+            assert fault.applies_to(trial)
+            raise StillFaulty(describe(broken))
+
+
+@pytest.mark.xfail(
+    reason="With 3 lanes, all indices of one are multiples of 3. If a filter drops those, an endless run never yields.",
+    raises=StillFaulty,
+    strict=True,
+)
+def test_an_endless_run_goes_on_after_a_filter_by_index(tmp_path):
+    """This fault is a hang, which no check of a finished trial can show. So the filter gives up after 30 passes."""
+    calls = []
+
+    def keeps(_, index):
+        calls.append(index)
+        if len(calls) > 30 * 60:
+            raise StillFaulty("The filter has seen 30 passes, and the first one is not yet delivered.")
+        return index % 3 > 0
+
+    data = recipe(write(tmp_path, [20, 20, 20]), lanes=3).filter(keeps, with_indices=True).repeat(None)
+    try:
+        assert len(ids(StatefulDataLoader(data, 4), steps=10)) == 40
+    except DataError as error:
+        raise error.__cause__ or error from None
+
+
+def test_mended_faults_stay_mended():
+    for name, case in MENDED.items():
+        with trial_of(case) as trial:
+            broken = failures(trial)
+        assert not broken, f"{name}: {describe(broken)}"
