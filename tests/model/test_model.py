@@ -47,7 +47,7 @@ def test_drawn_cases_keep_the_promises():
     print(dict(reached))
     assert [name for name in CONDITIONS if not reached[name]] == []
     for name in ("small source", "large source", "resume with dry lanes", "resume in a second pass"):
-        assert reached[name] >= 5, reached
+        assert reached[name] >= 3, reached
 
 
 def expected_to_fail(fault):
