@@ -25,7 +25,7 @@ def draw_numbered_case(number, really_large=False):
 def quick_numbers(count):
     """The numbers of the first cases that should each take about a second."""
     return list(
-        itertools.islice((number for number in itertools.count() if _effort(draw_numbered_case(number)) < 900), count)
+        itertools.islice((number for number in itertools.count() if _effort(draw_numbered_case(number)) < 800), count)
     )
 
 
@@ -36,7 +36,8 @@ def _effort(case):
     """
     program = case.program
     sources = [branch.source for branch in program.branches]
-    rows = _count_rows(sources) + 10 * sum(len(source.files) for source in sources)
+    cost_of_a_row = 0.2 if case.megabyte == REAL_MEGABYTE else 1  # lowered sizes make many more pieces
+    rows = cost_of_a_row * _count_rows(sources) + 10 * sum(len(source.files) for source in sources)
     passes = 2 ** len(program.find(steps.Repeat))
     clusters = [case.cluster, *(restart.cluster for restart in case.restarts)]
     return rows / len(sources) * passes * sum(cluster.world_size + cluster.workers for cluster in clusters)
@@ -47,14 +48,27 @@ def draw_case(rng, really_large):
     has_large_data = really_large or rng.random() < 0.45
     lowers_sizes = not really_large and (has_large_data or rng.random() < 0.15)
     restarts = [draw_restart(rng) for _ in range(rng.choice([1, 1, 2, 3]))]
+    program = draw_program(rng, has_large_data, really_large)
+    if not lowers_sizes and not really_large and rng.random() < 0.7:
+        program = _with_long_lanes(program, lanes=rng.choice([1, 2]))
     return Case(
-        program=draw_program(rng, has_large_data, really_large),
+        program=program,
         cluster=draw_cluster(rng),
         restarts=tuple(sorted(restarts, key=lambda restart: restart.after)),
         drop_last=rng.random() < 0.3,
         epoch=rng.choice([0, 0, 0, 1]),
         megabyte=1024 if lowers_sizes else REAL_MEGABYTE,
     )
+
+
+def _with_long_lanes(program, lanes):
+    """Stages save a cursor only after a block of up to 64 rows. A resume replays a shorter lane, and uses none."""
+    branches = []
+    for branch in program.branches:
+        factor = math.ceil(300 * lanes / len(program.branches) / _count_rows([branch.source]))
+        files = tuple(replace(file, rows=file.rows * factor) for file in branch.source.files)
+        branches.append(replace(branch, source=replace(branch.source, files=files, group=50)))
+    return replace(program, branches=tuple(branches), lanes=lanes)
 
 
 def draw_cluster(rng):
@@ -69,7 +83,8 @@ def draw_cluster(rng):
 
 def draw_restart(rng):
     """Many come late in the epoch, when some lanes are dry."""
-    anywhere, late = rng.uniform(0, 1), rng.uniform(0.9, 1)
+    anywhere = rng.random()
+    late = 0.999 - 0.05 * rng.random() ** 4
     after = rng.choice([anywhere, anywhere, anywhere, late, late, rng.choice([0, 1])])
     return Restart(round(after, 3), draw_cluster(rng), saving_rank=rng.randrange(3))
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from datasets import Dataset, Value, concatenate_datasets, interleave_datasets
+from datasets import Dataset, IterableDataset, Value, concatenate_datasets, interleave_datasets
 from model_files import EOS, PAD, row_from_words, tokens_of
 from support import noise
 
@@ -20,7 +20,13 @@ class Step:
 
 
 def stream_of(rows):
+    if not rows:  # which to_iterable_dataset refuses
+        return IterableDataset.from_generator(_no_rows)
     return Dataset.from_list(rows).to_iterable_dataset()
+
+
+def _no_rows():
+    yield from ()
 
 
 # These steps give the same rows in whatever order their input comes.
