@@ -1,4 +1,4 @@
-"""Drift and batch diversity of both orders, beside datasets, and the Hub requests of both. For docs/order.md.
+"""Drift and batch diversity beside datasets, and the Hub requests of an epoch. For docs/order.md.
 
 python benchmarks/fairness.py [--chart docs/fairness.png]
 """
@@ -19,8 +19,8 @@ import pyarrow.parquet as pq  # noqa: E402
 from shardmark import StatefulDataLoader, StatefulIterableDataset  # noqa: E402
 
 DATA = ROOT / "org"
-LOADERS = {"order 2": 2, "order 1": 1, "datasets": None}
-COLOURS = {"order 2": "#1f6feb", "order 1": "#d9822b", "datasets": "#7d8590"}
+LOADERS = ["shardmark", "datasets"]
+COLOURS = {"shardmark": "#1f6feb", "datasets": "#7d8590"}
 
 
 def long_and_short(name, files):
@@ -47,27 +47,27 @@ def class_files(name, kind):
     return folder
 
 
-def batches(where, order, buffer_size=1000):
+def batches(where, loader, buffer_size=1000):
     shuffled = peers.stream(where).shuffle(seed=0, buffer_size=buffer_size)
-    return StatefulDataLoader(StatefulIterableDataset(shuffled, order=order), 32) if order else shuffled.iter(32)
+    return StatefulDataLoader(shuffled, 32) if loader == "shardmark" else shuffled.iter(32)
 
 
-def drift(folder, order):
+def drift(folder, loader):
     """The long rows' share of the text in each tenth of the epoch, less their share of the whole."""
     rows = [
-        (bool(long), len(text)) for each in batches(folder, order) for long, text in zip(each["is_long"], each["text"])
+        (bool(long), len(text)) for each in batches(folder, loader) for long, text in zip(each["is_long"], each["text"])
     ]
     is_long, lengths = np.array(rows).T
     tenths = ((np.cumsum(lengths) - lengths / 2) * 10 / lengths.sum()).astype(int)
     return np.bincount(tenths, is_long * lengths) / np.bincount(tenths, lengths) - np.average(is_long, weights=lengths)
 
 
-def diversity(folder, order, buffer_size):
-    return np.mean([len(np.unique(batch["id"])) for batch in batches(folder, order, buffer_size)])
+def diversity(folder, loader, buffer_size):
+    return np.mean([len(np.unique(batch["id"])) for batch in batches(folder, loader, buffer_size)])
 
 
-def requests(repo, order, workers):
-    stream = StatefulIterableDataset(peers.stream(repo).shuffle(seed=0), order=order)
+def requests(repo, workers):
+    stream = StatefulIterableDataset(peers.stream(repo).shuffle(seed=0))
     HUB.set()
     sum(1 for _ in StatefulDataLoader(stream, 32, num_workers=workers))
     return HUB.set()["requests"]["file"]
@@ -84,7 +84,7 @@ def chart(drifts, classes, path):
             title=title, xlabel="Tenth of the epoch", ylabel="Long rows' share, less the whole's", ylim=(-0.6, 0.6)
         )
     for number, name in enumerate(LOADERS):
-        places = np.arange(len(classes)) + 0.27 * (number - 1)
+        places = np.arange(len(classes)) + 0.27 * (number - 0.5)
         drawn = axes[-1].bar(places, [each[name] for each in classes.values()], 0.25, color=COLOURS[name])
         axes[-1].bar_label(drawn, fmt="%.1f", fontsize=8)
     axes[-1].set_xticks(range(len(classes)), [title.replace(", ", "\n") for title in classes])
@@ -101,21 +101,21 @@ def main():
     corpus.build_all(DATA)
 
     uneven = {f"{files} files": long_and_short(f"uneven-{files}", files) for files in (16, 160)}
-    drifts = {title: {name: drift(each, order) for name, order in LOADERS.items()} for title, each in uneven.items()}
+    drifts = {title: {name: drift(each, name) for name in LOADERS} for title, each in uneven.items()}
     gzip, parquet = class_files("classes-gzip", "jsonl.gz"), class_files("classes-groups", "parquet")
     sorted_data = {"gzip, buffer 1,000": (gzip, 1000), "parquet, buffer 100,000": (parquet, 100_000)}
     classes = {
-        title: {name: diversity(folder, order, size) for name, order in LOADERS.items()}
+        title: {name: diversity(folder, name, size) for name in LOADERS}
         for title, (folder, size) in sorted_data.items()
     }
-    print(f"| Measure | {' | '.join(LOADERS)} |\n|---|---|---|---|")
+    print(f"| Measure | {' | '.join(LOADERS)} |\n|---|---|---|")
     for title, lines in drifts.items():
         print(f"| Worst tenth, {title} | {' | '.join(f'{np.abs(each).max():.3f}' for each in lines.values())} |")
     for title, counts in classes.items():
         print(f"| Classes in a batch, {title} | {' | '.join(f'{each:.1f}' for each in counts.values())} |")
     for name in ("parquet", "zstd", "uneven-16", "uneven-160"):
         for workers in (0, 2):
-            counts = " | ".join(str(requests(f"org/{name}", order, workers)) for order in (2, 1))
+            counts = requests(f"org/{name}", workers)
             print(f"| File requests in an epoch, {name}, {workers} workers | {counts} | |")
     if args.chart:
         chart(drifts, classes, args.chart)

@@ -21,7 +21,6 @@ import shapes  # noqa: E402
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset  # noqa: E402
 from shardmark.checkpoint.encoding import dump_state, parse_state  # noqa: E402
-from shardmark.order.deal import default_spread  # noqa: E402
 from shardmark.order.layout import Layout, Spread  # noqa: E402
 from shardmark.order.sequence import samples_before  # noqa: E402
 from shardmark.order.topology import Topology  # noqa: E402
@@ -36,7 +35,7 @@ def plan(world_size):
     listing = [files.File(f"data/part-{i:05d}.parquet", {}, store=None, size=size) for i, size in enumerate(SIZES)]
     lanes, began = 8 * world_size, time.process_time()
     files.describe_files(listing)
-    spread = default_spread(lanes, True)
+    spread = max(1, min(10, 640 // lanes))  # as the planner has it for parquet
     layout = Layout(SIZES, np.mean(SIZES) / GROUPS, lanes, Spread(spread, spread), seed=0, tolerance=0.03)
     samples_before(10**9, range(lanes), 8, {})
     own = [layout.places(lane) for lane in Topology(lanes, 8, world_size, 8).lanes_of(world_size - 1)]

@@ -1,6 +1,6 @@
-"""One run on two ranks that is killed three times, and each time goes on under another recipe.
+"""One run that is killed three times, and grows from one rank to four. Each time it goes on after some change.
 
-It extends the context, leaves out a file, and then anneals on a mixture, without seeing its data again from the top.
+It extends the context, gains two files and leaves one out, and then anneals on a mixture. Its lanes grow with it.
 
 python examples/change_in_flight.py [FOLDER]
 """
@@ -22,21 +22,25 @@ from tqdm import tqdm
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset, mix
 
-PHASES = ["short context", "long context", "without a file", "annealing"]
-STEPS = 60  # of each phase but the last, which finishes the epoch
-FILES = {"web": [3000, 400, 2100, 900], "books": [150]}
+PHASES = ["short context", "long context", "other files", "annealing"]
+RANKS = [1, 1, 2, 4]
+STEPS = 30  # of each phase but the last, which finishes the epoch
+FILES = {"web": {"1": 3000, "3": 400, "4": 2100}, "books": {"1": 150}}
+LATER_FILES = {"web": {"2": 900, "5": 600}}
 
 
 def make_loader(folder, phase):
-    def documents(name, exclude=()):
+    def documents(name, **options):
         stream = load_dataset(str(folder / name), split="train", streaming=True)
-        return StatefulIterableDataset(stream, lanes=4, exclude=exclude).shuffle(0, 100).tokenize(str.encode)
+        return StatefulIterableDataset(stream, **options).shuffle(0, 100).tokenize(str.encode)
 
-    data = documents("web", exclude=["train-1.parquet"] if phase >= 2 else ())
+    # train-5.parquet sorts last, so it need not be named.
+    data = documents("web", added="train-2.parquet", exclude="train-3.parquet") if phase >= 2 else documents("web")
     if phase == 3:
         sources = {"web": data, "books": documents("books")}
         data = mix(sources, {"web": 0.7, "books": 0.3}, by="tokens", max_passes={"web": 1, "books": 2})
-    return StatefulDataLoader(data.pack(128 if phase == 0 else 512, eos_token_id=0, remainder="pad"), batch_size=2)
+    data = data.pack(128 if phase == 0 else 512, eos_token_id=0, remainder="pad")
+    return StatefulDataLoader(data, batch_size=2, lanes=2 * RANKS[phase], strict=False)
 
 
 def train(folder, phase):
@@ -44,7 +48,7 @@ def train(folder, phase):
     is_first, log = dist.get_rank() == 0, {"rows": [], "may repeat": 0}
     with make_loader(folder, phase) as loader:
         if phase:
-            report = loader.load_state_dict(json.loads((folder / "state.json").read_text()), strict=False)
+            report = loader.load_state_dict(json.loads((folder / "state.json").read_text()))
             log["may repeat"] = report.max_repeated_rows
             if is_first:
                 print(f"{PHASES[phase]}: {report}", flush=True)
@@ -68,16 +72,22 @@ def train(folder, phase):
     dist.destroy_process_group()
 
 
-def main(folder):
+def write(folder, files):
     lengths = random.Random(0)
-    for name, sizes in FILES.items():
-        (folder / name).mkdir(parents=True)
-        for number, size in enumerate(sizes):
+    for name, sizes in files.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number, size in sizes.items():
             texts = [f"{name} " * lengths.randint(1, 30) for _ in range(size)]
             pq.write_table(pa.table({"text": texts}), folder / name / f"train-{number}.parquet", row_group_size=100)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    for phase in range(len(PHASES)):
+
+
+def main(folder):
+    write(folder, FILES)
+    for phase, ranks in enumerate(RANKS):
+        if phase == 2:
+            write(folder, LATER_FILES)
+        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         done = subprocess.run([*launcher, __file__, folder, str(phase)], stderr=subprocess.PIPE, text=True)
         if not (folder / f"log-{phase}.json").exists():
             raise SystemExit(done.stderr)

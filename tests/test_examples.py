@@ -66,15 +66,12 @@ def test_a_run_changes_in_flight(run_forked, tmp_path):
     for phase, log in enumerate(logs):
         rows = {("/".join(Path(file).parts[-2:]), row) for file, row in log["rows"]}
         assert len(rows & seen) <= sum(each["may repeat"] for each in logs[: phase + 1])
-        assert len(rows & seen) <= 4 * (
-            100 + 2 * 64
-        )  # for each lane a window, and the documents that were being packed
-        assert any(file == "web/train-1.parquet" for file, _ in rows) == (phase < 2)
+        assert len(rows & seen) <= 4 * (100 + 2 * 64)  # for each old lane a window, and the documents being packed
+        assert phase < 2 or not any(file == "web/train-3.parquet" for file, _ in rows)
         seen |= rows
-    sizes = {"web/train-0.parquet": 3000, "web/train-2.parquet": 2100, "web/train-3.parquet": 900}
-    assert {
-        (file, row) for file, size in (sizes | {"books/train-0.parquet": 150}).items() for row in range(size)
-    } <= seen
+    assert "the lanes were 4 and are 8" in told and "has 2 more files" in told
+    sizes = {"web/train-1": 3000, "web/train-2": 900, "web/train-4": 2100, "web/train-5": 600, "books/train-1": 150}
+    assert {(f"{file}.parquet", row) for file, size in sizes.items() for row in range(size)} <= seen
 
 
 @pytest.mark.parametrize("kind", ["images", pytest.param("audio", marks=pytest.mark.ffmpeg)])

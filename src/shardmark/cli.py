@@ -20,7 +20,6 @@ from shardmark.dataset import StatefulIterableDataset
 from shardmark.errors import printable
 from shardmark.loader.loader import StatefulDataLoader
 from shardmark.reports.explain import render, totals
-from shardmark.stages.reweighting import current_weights
 from shardmark.testing import assert_resumes
 
 app = typer.Typer(help="Look at saved states, and try a dataset before a run.", add_completion=False)
@@ -81,7 +80,6 @@ def _describe(state: State) -> dict[str, Any]:
     counts = totals(state)
     report: dict[str, Any] = {key: counts.pop(key) for key in ("epoch", "step", "samples")}
     report |= {
-        "order": state.order,
         "lanes": state.lanes,
         "lanes with a cursor": len(state.cursors),
         "dry lanes": len(state.ends),
@@ -90,7 +88,7 @@ def _describe(state: State) -> dict[str, Any]:
     }
     if progress := state.progress():
         report["progress"] = {name or "all": round(share, 4) for name, share in sorted(progress.items())}
-    if schedule := current_weights(state):
+    if schedule := state.weights:
         report["weights"] = {str(start): weights for start, weights in schedule}
     if commits := {content.commit for content in state.contents.values()} - {""}:
         report["commits"] = sorted(commits)

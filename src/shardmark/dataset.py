@@ -11,14 +11,14 @@ import torch
 from datasets.formatting import get_format_type_from_alias
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardmark.checkpoint.chain import Shuffling
 from shardmark.checkpoint.encoding import dump_state
-from shardmark.checkpoint.state import MAX_LANES
+from shardmark.checkpoint.plan import MAX_LANES
 from shardmark.distributed.ranks import DataRank, given_rank
 from shardmark.errors import agreed, whole_number
-from shardmark.hf.translate import limited, translate
+from shardmark.hf.translate import translate
 from shardmark.hf.tree import node_split
 from shardmark.loader.recipe_adapter import Definition, SampleAdapter
+from shardmark.order.layout import Shuffling
 from shardmark.pipeline.lane import FaultPolicy
 from shardmark.pipeline.node import AnyNode, Node
 from shardmark.runtime.adapter import Settings
@@ -48,16 +48,17 @@ class StatefulIterableDataset(IterableDataset[Any]):
     Args:
         source: A stream from `load_dataset(streaming=True)`, with whatever is chained onto it.
         lanes: The number of independent streams into which the data is dealt. The default is 8 a rank. Pin it to get
-            the same order from fresh starts on different world sizes.
+            the same order from fresh starts on different world sizes. A saved run takes another with `strict=False`.
         on_error: `"skip"` passes over bad rows and corrupt files, and counts them.
         rank: This process's data rank.
         world_size: The number of data ranks. Give it together with `rank`.
         max_skipped: More faults than this in one epoch raise, even with `on_error="skip"`.
         retry_seconds: A read fails after so long without progress.
-        order: 1 starts a run in the order of release 0.1. A loaded state keeps its own order.
         cache_dir: A folder in which fetched bytes are kept, for all processes that name it.
         cache_size: Its limit, in bytes or as text.
         exclude: Files to leave out, by name, by an end of their path, or by a glob.
+        added: Files that a saved state lacks, named in the same way. With `strict=False` they join the rest of the
+            pass. Those that sort after all others need not be named, and old entries can stay.
 
     Example:
         ```python
@@ -77,20 +78,15 @@ class StatefulIterableDataset(IterableDataset[Any]):
         world_size: int | None = None,
         max_skipped: int = 1000,
         retry_seconds: float = 600,
-        order: Literal[1, 2] | None = None,
         cache_dir: "str | os.PathLike[str] | None" = None,
         cache_size: int | str = "100GB",
         exclude: Names = (),
+        added: Names = (),
     ) -> None:
-        if order not in (None, 1, 2):
-            raise ValueError(f"order must be 1 or 2, not {order!r}.")
         skips = _skips(on_error)
-        if lanes is not None and whole_number("lanes", lanes) > MAX_LANES:
-            raise ValueError(f"lanes must be at most {MAX_LANES}, not {lanes}.")
         if not retry_seconds >= 0:
             raise ValueError(f"retry_seconds must not be negative, and is {retry_seconds!r}.")
-        self._lanes = None if lanes is None else int(lanes)
-        self._order = order
+        self._lanes = checked_lanes(lanes)
         self._format: str | None = None  # of with_format
         self._length: Length | None = None  # of with_length
         self._rank = given_rank(rank, world_size)
@@ -98,7 +94,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
             self._rank = agreed("rank and world size", self._rank, node_split(source))
             policy = FaultPolicy(skips, whole_number("max_skipped", max_skipped, 0), retry_seconds)
             cache = None if cache_dir is None else DiskCache(cache_dir, cache_size)
-            source = translate(source, policy, cache, [os.fspath(name) for name in columns.listed(exclude)])
+            source = translate(source, policy, cache, _patterns(exclude), _patterns(added))
         elif not isinstance(source, Node):
             pick = " Pick a split." if isinstance(source, Mapping) else ""
             raise TypeError(
@@ -322,7 +318,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
             ```
         """
         count = whole_number("n", n, 0)
-        return self._then(limited(self._node, 0, count) or Slice(self._node, count, takes=True))
+        return self._then(self._node.limited(0, count) or Slice(self._node, count, takes=True))
 
     def skip(self, n: int) -> "StatefulIterableDataset":
         """Leave out the samples that `take` keeps. The rest is the same in each epoch, so shuffle after this.
@@ -336,7 +332,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
             ```
         """
         count = whole_number("n", n, 0)
-        return self._then(limited(self._node, count, None) or Slice(self._node, count, takes=False))
+        return self._then(self._node.limited(count, None) or Slice(self._node, count, takes=False))
 
     def repeat(self, num_times: int | None) -> "StatefulIterableDataset":
         """Make an epoch of several passes over the data. A shuffle before it is new in each pass.
@@ -532,7 +528,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
         return SampleAdapter(self._definition(), settings, worker)
 
     def _definition(self) -> Definition:
-        return Definition(self._node, self._lanes, self._order, self._length)
+        return Definition(self._node, self._lanes, self._length)
 
     def _formatted(self, node: AnyNode) -> AnyNode:
         """What a function returns is formatted too."""
@@ -577,6 +573,16 @@ class _SharedEpoch:
         is_new = calls != self._calls_seen
         self._calls_seen = calls
         return int(epoch) if is_new else None
+
+
+def checked_lanes(lanes: int | None) -> int | None:
+    if lanes is not None and whole_number("lanes", lanes) > MAX_LANES:
+        raise ValueError(f"lanes must be at most {MAX_LANES}, not {lanes}.")
+    return None if lanes is None else int(lanes)
+
+
+def _patterns(names: Names) -> list[str]:
+    return [os.fspath(name) for name in columns.listed(names)]
 
 
 def _skips(on_error: str) -> bool:

@@ -54,7 +54,6 @@ def mix(
     nodes = {name: _repeated(name, recipe._node, max_passes.get(name)) for name, recipe in recipes.items()}
     mixed = StatefulIterableDataset(TokenMix(nodes, schedule) if by == "tokens" else Mix(nodes, schedule))
     mixed._lanes = agreed("lanes", *(recipe._lanes for recipe in recipes.values()))
-    mixed._order = agreed("orders", *(recipe._order for recipe in recipes.values()))
     mixed._rank = agreed("rank and world size", *(recipe._rank for recipe in recipes.values()))
     return mixed
 
@@ -68,10 +67,10 @@ def _repeated(name: str, node: AnyNode, max_passes: int | None) -> AnyNode:
         return Repeat(node, whole_number("max_passes", max_passes))
     if node.endless:
         return node
-    if repeat := next((each for each in node.main_line() if isinstance(each, Repeat)), None):
+    if (times := next(filter(None, (each.passes for each in node.main_line())), None)) is not None:
         warn(
-            f"Source {name!r} has repeat({repeat.times}), but a mixture starts a source again whenever it runs out. "
-            f"To retire it, drop the repeat and pass max_passes={{{name!r}: {repeat.times}}}."
+            f"Source {name!r} has repeat({times}), but a mixture starts a source again whenever it runs out. "
+            f"To retire it, drop the repeat and pass max_passes={{{name!r}: {times}}}."
         )
     return Repeat(node, None)
 

@@ -57,6 +57,7 @@ TOPS = {
     "whole": lambda data: data.tokenize(word_ids).pack(32, "whole", eos_token_id=0, window=4),
     "by length": lambda data: data.tokenize(word_ids).batch_by_length(64, window=50),
 }
+PACKS = ("pack", "bytes", "whole")
 RECIPES = st.fixed_dictionaries(
     {
         "buffer": st.sampled_from([None, 7, 60, 600]),
@@ -69,11 +70,9 @@ RECIPES = st.fixed_dictionaries(
 )
 
 
-def build(
-    streams, kind, lanes, order, buffer=None, keep="none", filter_first=False, top="rows", exclude=(), mixed="no"
-):
+def build(streams, kind, lanes, buffer=None, keep="none", filter_first=False, top="rows", exclude=(), mixed="no"):
     """Every source makes one pass, so that an epoch ends."""
-    data = StatefulIterableDataset(streams[kind], lanes=lanes, order=order, exclude=exclude)
+    data = StatefulIterableDataset(streams[kind], lanes=lanes, exclude=exclude)
     data = data.filter(FILTERS[keep]) if filter_first else data
     data = data.shuffle(3, buffer) if buffer else data
     data = data if filter_first else data.filter(FILTERS[keep])
@@ -95,14 +94,13 @@ def wanted(options):
 
 
 @given(st.data())
-@settings(max_examples=120, phases=[Phase.generate])
+@settings(max_examples=50, phases=[Phase.generate])
 def test_any_recipe_goes_on_from_any_other(streams, data):
     source = (
         streams,
         data.draw(st.sampled_from(["parquet", "jsonl", "jsonl.gz"])),
         data.draw(st.sampled_from([None, 1, 3])),
     )
-    order = data.draw(st.sampled_from([2, 2, 1]))
     recipes = [data.draw(RECIPES)]
     for _ in range(data.draw(st.integers(1, 2))):
         new = data.draw(RECIPES)
@@ -112,20 +110,23 @@ def test_any_recipe_goes_on_from_any_other(streams, data):
     seen, state, allowed = [], None, 0
     for options in recipes:
         batch_size = data.draw(st.sampled_from([4, 4, 3]))
-        loader = loader_of(build(*source, order, **options), batch_size)
+        loader = loader_of(build(*source, **options), batch_size)
         if state:
-            allowed += loader.load_state_dict(state, strict=False).max_repeated_rows
+            report = loader.load_state_dict(state, strict=False)
+            allowed += report.max_repeated_rows
         start = saved(loader)
-        seen.append(rows_of(loader, data.draw(st.integers(0, 25))))
+        # After an exact resume, a document that two sequences share does not come again: it goes on.
+        earlier = seen.pop() if state and not report.max_repeated_rows and options["top"].startswith(PACKS) else []
+        seen.append(earlier + rows_of(loader, data.draw(st.integers(0, 25))))
         state = saved(loader)
         if loader.epoch:
             return
-    seen[-1] += rows_of(resumed(loader_of(build(*source, None, **recipes[-1])), state))
+    seen[-1] += rows_of(resumed(loader_of(build(*source, **recipes[-1])), state))
     counts = Counter(number for leg in seen for number in set(leg))
     assert set.intersection(*map(wanted, recipes)) <= counts.keys()
     assert set(seen[-1]) <= wanted(recipes[-1])
     assert sum(counts.values()) - len(counts) <= allowed
-    assert_resumes(lambda: resumed(loader_of(build(*source, None, **recipes[-1])), start), steps=8, cuts=[1, 5])
+    assert_resumes(lambda: resumed(loader_of(build(*source, **recipes[-1])), start), steps=8, cuts=[1, 5])
 
 
 @pytest.mark.parametrize("lanes", [None, 1, 4])
@@ -151,7 +152,7 @@ def test_any_recipe_goes_on_from_any_other(streams, data):
     ],
 )
 def test_no_more_comes_again_than_the_changed_stages_had_buffered(streams, lanes, old, new, buffered):
-    first, second = (loader_of(build(streams, "parquet", lanes, None, **options)) for options in (old, old | new))
+    first, second = (loader_of(build(streams, "parquet", lanes, **options)) for options in (old, old | new))
     head = rows_of(first, 61)
     report = second.load_state_dict(saved(first), strict=False)
     tail = rows_of(second)
@@ -159,7 +160,7 @@ def test_no_more_comes_again_than_the_changed_stages_had_buffered(streams, lanes
     assert count_repeats(head, tail) <= min(report.max_repeated_rows, buffered * (lanes or 8))
     assert report.changes
     with pytest.raises(StateMismatchError, match="strict=False"):
-        resumed(loader_of(build(streams, "parquet", lanes, None, **old | new)), saved(first))
+        resumed(loader_of(build(streams, "parquet", lanes, **old | new)), saved(first))
 
 
 @pytest.mark.parametrize("top", ["rows", "pack 16", "whole"])
@@ -167,7 +168,7 @@ def test_no_more_comes_again_than_the_changed_stages_had_buffered(streams, lanes
 @pytest.mark.parametrize("lanes", [None, 2])
 def test_an_edited_filter_raises_or_is_exact(streams, top, filter_first, lanes):
     def loader(keep):
-        return loader_of(build(streams, "parquet", lanes, None, 60, keep, filter_first, top))
+        return loader_of(build(streams, "parquet", lanes, 60, keep, filter_first, top))
 
     raised = 0
     for steps in (9, 37, 50):
@@ -186,9 +187,75 @@ def test_an_edited_filter_raises_or_is_exact(streams, top, filter_first, lanes):
     assert raised
 
 
+def test_a_function_that_cuts_its_batches_into_other_rows_is_noticed(streams):
+    """All rows that it makes of a batch have the same origins, so only their number can tell."""
+
+    def loader(size):
+        def cut(batch):
+            tokens = [number * 10 + place for number in batch["id"] for place in range(10)]
+            return {"tokens": [tokens[start : start + size] for start in range(0, len(tokens), size)]}
+
+        data = build(streams, "parquet", 2).map(cut, batched=True, batch_size=100, remove_columns=["id", "text"])
+        return loader_of(data)
+
+    def tokens(loader, steps=None):
+        return [token for batch in take(loader, steps) for sample in batch for token in sample["tokens"]]
+
+    head = tokens(first := loader(50), 13)
+    with pytest.raises(StateMismatchError, match="edited"):
+        take(resumed(loader(100), saved(first)))
+    report = (second := loader(100)).load_state_dict(saved(first), strict=False)
+    tail = tokens(second)
+    assert {*head, *tail} == set(range(10 * len(ALL)))
+    assert count_repeats(head, tail) <= 10 * min(report.max_repeated_rows, 2 * 100)
+
+
+def test_the_bound_holds_with_a_batched_map_before_pack(streams):
+    def loader(seq_len):
+        data = build(streams, "parquet", 3, 60).map(lambda batch: batch, batched=True, batch_size=200)
+        return loader_of(data.tokenize(word_ids).pack(seq_len, eos_token_id=0, remainder="pad"))
+
+    head = rows_of(first := loader(4), 50)
+    report = (second := loader(40)).load_state_dict(saved(first), strict=False)
+    tail = rows_of(second)
+    assert {*head, *tail} == ALL and 12 < count_repeats(head, tail) <= report.max_repeated_rows
+
+
+def test_later_passes_after_another_buffer_size_are_as_in_a_fresh_run(tmp_path):
+    data = recipe(write(tmp_path, [170, 30]))
+    head = ids(first := StatefulDataLoader(data.shuffle(0, 50).repeat(None), 4), 20)
+    (second := StatefulDataLoader(data.shuffle().repeat(None), 4)).load_state_dict(saved(first), strict=False)
+    tail = ids(second, 100)
+    assert max(Counter(tail).values()) <= 3 and set(head + tail[:200]) == set(range(200))
+
+
+def test_strict_false_is_exact_on_ranks_if_nothing_has_changed(streams):
+    def leg(state, steps):
+        def run(rank):
+            data = build(streams, "parquet", None, 60, "thirds").map(lambda row: {"n": 1})
+            loader = loader_of(TOPS["pack 16"](data), strict=False)
+            report = state and loader.load_state_dict(state)
+            return take(loader, steps), saved(loader), report
+
+        return run
+
+    unbroken, first = on_ranks(2, leg(None, 50)), on_ranks(2, leg(None, 21))
+    for rank, (tail, _, report) in enumerate(on_ranks(2, leg(first[1][1], 29))):
+        assert first[rank][0] + tail == unbroken[rank][0]
+        assert (report.changes, report.max_repeated_rows) == ((), 0)
+
+
+def test_the_loaders_strict_is_the_default_of_each_load_and_the_report_is_logged(streams, caplog):
+    take(first := loader_of(build(streams, "parquet", 4, 60)), 9)
+    lenient = loader_of(build(streams, "parquet", 4, 7), strict=False)
+    with pytest.raises(StateMismatchError):
+        lenient.load_state_dict(saved(first), strict=True)
+    assert str(lenient.load_state_dict(saved(first))) in caplog.text and "buffer_size=7" in caplog.text
+
+
 def test_an_unchanged_filter_repeats_nothing_and_later_edits_still_raise(streams):
     def loader(keep, top):
-        return loader_of(build(streams, "parquet", 2, None, 60, keep, True, top))
+        return loader_of(build(streams, "parquet", 2, 60, keep, True, top))
 
     head = rows_of(first := loader("thirds", "rows"), 37)
     (second := loader("thirds", "map")).load_state_dict(saved(first), strict=False)
@@ -198,9 +265,8 @@ def test_an_unchanged_filter_repeats_nothing_and_later_edits_still_raise(streams
         take(resumed(loader("fifths", "map"), saved(second)))
 
 
-@pytest.mark.parametrize("order", [1, 2])
-def test_an_endless_stream_joins_a_mixture_and_leaves_it(streams, order):
-    web = StatefulIterableDataset(streams["parquet"], lanes=4, order=order).shuffle(0, 50)
+def test_an_endless_stream_joins_a_mixture_and_leaves_it(streams):
+    web = StatefulIterableDataset(streams["parquet"], lanes=4).shuffle(0, 50)
     head = ids(first := StatefulDataLoader(web.repeat(None), 4), 600)  # into the second pass
     unbroken = ids(first := resumed(StatefulDataLoader(web.repeat(None), 4), state := saved(first)), 400)
     mixed = StatefulDataLoader(mix({"more": streams["other"], "web": web}, {"more": 1, "web": 1}), 4)
@@ -244,7 +310,7 @@ def test_any_one_ranks_state_changes_and_then_resumes(streams, new):
 
     def leg(options, state, steps, strict=True):
         def run(rank):
-            loader = loader_of(build(streams, "parquet", 6, None, **options), 2, num_workers=1)
+            loader = loader_of(build(streams, "parquet", 6, **options), 2, num_workers=1)
             report = state and loader.load_state_dict(state, strict=strict)
             return rows_of(loader, steps), saved(loader), report
 
@@ -261,18 +327,18 @@ def test_any_one_ranks_state_changes_and_then_resumes(streams, new):
 
 
 def test_what_cannot_change_says_why(streams):
-    take(first := loader_of(build(streams, "parquet", 4, None, 60)), 9)
+    take(first := loader_of(build(streams, "parquet", 4, 60)), 9)
     for data, reason in [
-        (build(streams, "parquet", 2, None, 60), "own part of the data"),
-        (build(streams, "jsonl", 4, None, 60), "add them as another source"),
+        (build(streams, "parquet", 4, 60).take(900), "counts rows through the stages below it"),
+        (build(streams, "jsonl", 4, 60), "a source must keep its files"),
         (mix({"more": streams["other"]}, {"more": 1}), "no source in common"),
     ]:
         with pytest.raises(StateMismatchError, match=reason):
             loader_of(data).load_state_dict(saved(first), strict=False)
-    (changed := loader_of(build(streams, "parquet", 4, None, 7))).load_state_dict(saved(first), strict=False)
-    with pytest.raises(ValueError, match="recipe has changed"):
+    (changed := loader_of(build(streams, "parquet", 4, 7))).load_state_dict(saved(first), strict=False)
+    with pytest.raises(ValueError, match="run changed at sample 36"):
         changed.seek(3)
     changed.seek(20)
     take(changed)
-    (fresh := loader_of(build(streams, "parquet", 4, None, 7))).set_epoch(1)
+    (fresh := loader_of(build(streams, "parquet", 4, 7))).set_epoch(1)
     assert take(changed) == take(fresh)

@@ -12,9 +12,11 @@ from support import noise, recipe, resumed, saved, stream, take, write
 from torch_datasets import Augmented, Stateful
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset, StateMismatchError, mix
+from shardmark.checkpoint.plan import SourcePlan
 
 pytestmark = [pytest.mark.filterwarnings("ignore:shardmark"), pytest.mark.timeout(120)]
 
+EXTENT = 1 + SourcePlan.__struct_fields__.index("extent")  # a record begins with its tag
 NUMBERS = st.sampled_from([-2, -1, 0, 1, 2, 7, 64, 999, 10**9, 10**18, 10**30]) | st.integers(0, 300)
 SCALARS = st.none() | st.booleans() | NUMBERS | st.sampled_from([0.5, 1e18, "", "a", "0"])
 VALUES = st.recursive(
@@ -47,6 +49,7 @@ def makers(tmp_path_factory):
         "interleaved": lambda: data(both),
         "nearly over": lambda: data(streams["parquet"].filter(lambda row: row["id"] % 9 == 0 or row["id"] > 190)),
         "mixed": lambda: reweighted(a=1, b=3),
+        "changed": lambda: mix({"a": data("csv").shuffle(0, 9), "b": data("gz").shuffle(0, 9)}, {"a": 1, "b": 1}),
         "map-style": lambda: Augmented(99),
         "foreign": lambda: Stateful(99, dict),
     }
@@ -55,6 +58,8 @@ def makers(tmp_path_factory):
     states = {}
     for name, make in makers.items():
         loader = resumed(make(), saved(before)) if name == "mixed" else make()
+        if name == "changed":
+            loader.load_state_dict(saved(before), strict=False)
         take(loader, 21)
         states[name] = saved(loader)
     return makers, states
@@ -102,18 +107,18 @@ def test_any_edit_gives_batches_or_a_mismatch_and_nothing_else(makers, data):
 @pytest.mark.parametrize(
     ("name", "path", "value"),
     [
-        ("shuffled", ("run",), 10**18),
-        ("shuffled", ("run",), 1e18),
+        ("shuffled", ("plan", "run"), 10**18),
+        ("shuffled", ("plan", "run"), 1e18),
         ("shuffled", ("cursors", "0", 1), []),
         ("shuffled", ("cursors", "0", 1), None),
         ("shuffled", ("cursors", "0", 1, 0), [2, None]),
         ("shuffled", ("cursors", "0", 1, 0), [0, [[[[None, 0], 0, "x"], 0], 0]]),
-        ("bounded", ("facts", ""), [0]),
-        ("bounded", ("facts", "", 0), 99),
+        ("bounded", ("plan", "tree", 1, 1, EXTENT), [0]),
+        ("bounded", ("plan", "tree", 1, 1, EXTENT, 0), 99),
         ("packed", ("ends",), {"0": 3}),
-        ("mixed", ("eras",), []),
-        ("mixed", ("eras", 0, 1), []),
-        ("map-style", ("lanes",), 2),
+        ("mixed", ("weights",), None),
+        ("mixed", ("plan", "tree", 1, 2, 0, 1), []),
+        ("map-style", ("plan", "lanes"), 2),
         ("foreign", ("facts",), {}),
         ("foreign", ("cursors", "0", 1), ["pickle", "x"]),
     ],

@@ -10,6 +10,7 @@ from support import ids, recipe, resumed, row, save, saved, stream, take, write
 
 from shardmark import StatefulDataLoader, StateMismatchError, merge_states, mix
 from shardmark.checkpoint.encoding import MAX_STATE_BYTES, dump_state, parse_state
+from shardmark.checkpoint.plan import Plan
 from shardmark.checkpoint.state import State
 
 
@@ -34,14 +35,14 @@ def midway(folder):
     [
         (lambda s: None, "not a shardmark state"),
         (lambda s: {"_num_yielded": 3}, "not a shardmark state"),
-        (lambda s: s | {"format": 3}, "format 3.*format 2.*Upgrade"),
+        (lambda s: s | {"format": 4}, "format 4.*format 3.*Upgrade"),
         (lambda s: s | {"detail": s["detail"][:-9]}, "damaged"),
         (lambda s: s | {"detail": s["detail"].replace("[4,", "[8,", 1)}, "damaged"),
         (lambda s: s | {"detail": None}, "damaged"),
         (lambda s: s | {"position": 4}, "damaged.*seek"),
         (lambda s: {"format": 1}, "damaged"),
         (lambda s: s | {"detail": " " * (MAX_STATE_BYTES + 1)}, "limit"),
-        (lambda s: dump_state(State(lanes=10**12)), "damaged.*lanes"),
+        (lambda s: dump_state(State(plan=Plan(lanes=10**12))), "damaged.*lanes"),
     ],
 )
 def test_a_damaged_state_is_refused(folder, midway, damage, message):
@@ -149,25 +150,8 @@ def test_a_state_without_reader_options_loads_and_has_them_from_then_on(tmp_path
         resumed(make(), saved(second))
 
 
-def test_a_run_keeps_its_order_through_epochs_saves_and_resumes(folder):
-    def make(**options):
-        return StatefulDataLoader(recipe(folder, **options).shuffle(0, 10), 4)
-
-    unbroken, fresh = make(order=1), make()
-    epochs = [take(unbroken) for _ in range(3)]
-    assert take(fresh) != epochs[0]
-    take(loader := make(order=1), 9)
-    loader = resumed(make(), saved(loader))
-    assert take(loader) == epochs[0][9:]
-    assert take(loader, 5) == epochs[1][:5]
-    loader = resumed(make(), saved(loader))
-    assert [take(loader), take(loader)] == [epochs[1][5:], epochs[2]]
-    with pytest.raises(StateMismatchError, match="in order 2, and this dataset has order=1"):
-        resumed(make(order=1), saved(fresh))
-
-
-def test_persistent_workers_follow_a_state_into_its_order(folder):
-    take(old := StatefulDataLoader(recipe(folder, order=1).shuffle(), 4), 9)
+def test_persistent_workers_follow_a_state_into_its_plan(folder):
+    take(other := StatefulDataLoader(recipe(folder, lanes=3).shuffle(), 4), 9)
     loader = StatefulDataLoader(recipe(folder).shuffle(), 4, num_workers=1, persistent_workers=True)
     take(loader)
-    assert take(resumed(loader, saved(old))) == take(resumed(old, saved(old)))
+    assert take(resumed(loader, saved(other))) == take(resumed(other, saved(other)))

@@ -7,7 +7,7 @@ import hashlib
 import json
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -44,6 +44,11 @@ class Case:
     changes: bool = False  # that state is of another recipe
     alone: bool = False  # the dataset is iterated without a loader
     newest: bool = False  # older releases of datasets build another stream
+
+    def on_one_rank(self):
+        """With the same global batch, and without workers."""
+        options = {name: each for name, each in self.loader.items() if name != "num_workers"}
+        return replace(self, batch_size=self.batch_size * self.world_size, world_size=1, gloo=False, loader=options)
 
 
 def noise(_):
@@ -425,49 +430,55 @@ class Trace:
     batches: list  # a digest of all ranks' batches
     states: list  # the last rank's
     counts: list  # of stats(), on one rank
+    rows: list  # that ``rows_of`` named, on all ranks
+    earlier_rows: list  # the same, of all steps of the runs that this one came after
 
 
-def run(case, sources, state=None, steps=None):
+def run(case, sources, state=None, steps=None, rows_of=lambda loader, batch: []):
     """Run a case from its start or from a state, on into its second epoch."""
     is_strict = state is not None or not case.changes
+    earlier_rows = []
     if state is None and case.after:
-        state = run(case.after, sources).states[-1]
+        earlier = run(case.after, sources, rows_of=rows_of)
+        state, earlier_rows = earlier.states[-1], earlier.earlier_rows + earlier.rows
     dataset = case.build(sources)
 
     def one_rank(rank):
-        loader = dataset if case.alone else _loader(case, dataset, rank)
+        loader = dataset if case.alone else make_loader(case, dataset, rank)
         if not is_strict:
             loader.load_state_dict(state, strict=False)
-        return _steps(
-            resumed(loader, state) if state and is_strict else loader, steps or case.steps, bounded=steps is None
-        )
+        elif state:
+            resumed(loader, state)
+        return _steps(loader, steps or case.steps, steps is None, rows_of)
 
     ranks = on_ranks(case.world_size, one_rank) if case.gloo else list(map(one_rank, range(case.world_size)))
-    trace = Trace([], [], [])
+    trace = Trace([], [], [], [], earlier_rows)
     for step in zip(*ranks, strict=True):
-        batches, (_, padding, last_state, counts) = [batch for batch, *_ in step], step[-1]
+        batches, (_, padding, last_state, counts, _) = [batch for batch, *_ in step], step[-1]
         if not case.pins_ranks:
             samples = [json.dumps(sample) for batch in batches for sample in batch]
             batches = sorted(samples[: len(samples) - padding])
         trace.batches.append(hashlib.blake2b(json.dumps(batches).encode(), digest_size=3).hexdigest())
         trace.states.append(last_state)
         trace.counts.append(counts if case.world_size == 1 else None)
+        trace.rows.append([each for *_, rows in step for each in rows])
     return trace
 
 
-def _loader(case, dataset, rank):
+def make_loader(case, dataset, rank):
     options = {"collate_fn": list} | (case.loader() if callable(case.loader) else case.loader)
     if case.world_size > 1 and not case.gloo:
         options |= {"rank": rank, "world_size": case.world_size}
     return StatefulDataLoader(dataset, case.batch_size, **options)
 
 
-def _steps(loader, steps, bounded):
+def _steps(loader, steps, bounded, rows_of):
     log, is_loader = [], isinstance(loader, StatefulDataLoader)
     while True:
         for batch in loader:
             counts = [loader.stats()[name] for name in COUNTS] if is_loader else None
-            log.append((plain(batch), loader.padding if is_loader else 0, saved(loader), counts))
+            padding = loader.padding if is_loader else 0
+            log.append((plain(batch), padding, saved(loader), counts, rows_of(loader, batch)))
             if len(log) == steps:
                 return log
         assert log or saved(loader)["epoch"] < 3, "there is no data"

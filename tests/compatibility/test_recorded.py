@@ -1,5 +1,6 @@
 """This commit gives the batches that each release recorded, from the start and from that release's states.
 
+test_migrated.py has the states that go on in another order than they were saved in.
 What is inside a state is never compared, so that it is free to change. record.py makes the fixtures.
 """
 
@@ -8,7 +9,7 @@ import math
 from pathlib import Path
 
 import pytest
-from record import recorded, signatures
+from record import is_migrated, recorded, signatures
 from recorded_cases import CASES, Sources, run
 from seeded_files import Corpus
 from support import saved
@@ -17,9 +18,10 @@ from shardmark import StatefulDataLoader
 
 FOLDERS = {int(path.name.partition("-")[2]): path for path in sorted(Path(__file__).parent.glob("format-*"))}
 RUNS = [
-    pytest.param(number, entry, id=f"{number}-{name}", marks=[pytest.mark.newest] * CASES[name].newest)
+    pytest.param(entry, id=f"{number}-{name}", marks=[pytest.mark.newest] * CASES[name].newest)
     for number, folder in FOLDERS.items()
     for name, entry in recorded(folder).items()
+    if not is_migrated(folder, name)
 ]
 STEPS_AFTER_A_CUT = 8
 pytestmark = pytest.mark.filterwarnings("ignore:shardmark")
@@ -51,20 +53,20 @@ def assert_goes_on(corpus, entry, cut, steps):
     assert_as_recorded(trace, entry, cut, stop)
 
 
-@pytest.mark.parametrize(("number", "entry"), RUNS)
-def test_a_fresh_run_gives_the_recorded_batches(corpus, number, entry):
-    trace = run(CASES[entry["case"]], Sources(corpus, order=number))
+@pytest.mark.parametrize("entry", RUNS)
+def test_a_fresh_run_gives_the_recorded_batches(corpus, entry):
+    trace = run(CASES[entry["case"]], Sources(corpus))
     assert_as_recorded(trace, entry, start=0)
 
 
-@pytest.mark.parametrize(("number", "entry"), RUNS)
-def test_a_late_state_goes_on_to_the_end_of_the_record(corpus, number, entry):
+@pytest.mark.parametrize("entry", RUNS)
+def test_a_late_state_goes_on_to_the_end_of_the_record(corpus, entry):
     """It crosses the end of the epoch, where a row that any lane had lost or repeated would show."""
     assert_goes_on(corpus, entry, late_cut(entry), steps=math.inf)
 
 
-@pytest.mark.parametrize(("number", "entry"), RUNS)
-def test_the_states_at_the_edges_of_an_epoch_go_on(corpus, number, entry):
+@pytest.mark.parametrize("entry", RUNS)
+def test_the_states_at_the_edges_of_an_epoch_go_on(corpus, entry):
     """After the first step, at the epoch's last batch, and in the next epoch.
 
     The second recorded state is left out: like the late one, it is from the middle of the first epoch.
@@ -81,12 +83,22 @@ def test_a_real_tokenizers_fingerprint_is_as_it_was(corpus, gpt2):
     assert "tokenizer 432be6b0f46f4482" in saved(StatefulDataLoader(data))["detail"]
 
 
+def with_intended_breaks(name, parameters):
+    """There are two: ``order=`` is gone, and the ``strict`` of ``load_state_dict`` defaults to the loader's."""
+    if name == "shardmark.StatefulIterableDataset":
+        return [each for each in parameters if each[0] != "order"]
+    if name == "shardmark.StatefulDataLoader.load_state_dict":
+        return [[*each[:2], "None"] if each[0] == "strict" else each for each in parameters]
+    return parameters
+
+
 @pytest.mark.newest
 @pytest.mark.parametrize("number", FOLDERS)
 def test_every_recorded_call_is_still_accepted(number):
     """A parameter keeps its name, kind, place and default. New ones are optional, and displace none."""
     now = signatures()
     for name, then in json.loads((FOLDERS[number] / "signatures.json").read_text()).items():
+        then = with_intended_breaks(name, then)
         assert [each for each in now[name] if each in then] == then, name
         positional = [each for each in then if each[1] == "POSITIONAL_OR_KEYWORD"]
         assert now[name][: len(positional)] == positional, name

@@ -75,9 +75,8 @@ def test_pinned_lanes_that_lose_tokens_say_how_many_on_every_rank(tmp_path):
 
 def test_a_document_that_ends_with_eos_gets_no_second(tmp_path):
     source = files(tmp_path, [(90, 10)]).map(lambda row: {"input_ids": [5, 0, 5] + [0] * (row["id"] % 3 == 0)})
-    for order, expected in [(2, [5, 0, 5, 0] * 3), (1, [5, 0, 5, 0, 0, 5, 0, 5, 0, 5, 0, 5])]:
-        data = StatefulIterableDataset(source, lanes=1, order=order).pack(12, eos_token_id=0)
-        assert take(data, 1)[0]["input_ids"] == expected
+    data = StatefulIterableDataset(source, lanes=1).pack(12, eos_token_id=0)
+    assert take(data, 1)[0]["input_ids"] == [5, 0, 5, 0] * 3
 
 
 @pytest.mark.parametrize("world_size", [1, 8, 64])

@@ -55,16 +55,15 @@ def test_a_hundred_sources_run_with_few_open_files(tmp_path, kind):
     assert on_ranks(1, run) == [1280]
 
 
-@pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("shuffled", [False, True])
-def test_repeated_values_come_out_as_they_were_written(tmp_path, order, shuffled):
+def test_repeated_values_come_out_as_they_were_written(tmp_path, shuffled):
     texts = [None if number % 97 == 0 else f"{number % 7} " * (20_000 if number % 7 else 3) for number in range(2600)]
     table = pa.table({"id": range(2600), "text": texts})
     pq.write_table(table[:2000], tmp_path / "a.parquet", row_group_size=1500)
     pq.write_table(table[2000:], tmp_path / "b.parquet", use_dictionary=False, row_group_size=100)
 
     def make():
-        data = recipe(tmp_path, lanes=2, order=order)
+        data = recipe(tmp_path, lanes=2)
         return StatefulDataLoader(data.shuffle(0, 30) if shuffled else data, 50, collate_fn=list)
 
     rows = [row for batch in make() for row in batch]

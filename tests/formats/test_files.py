@@ -244,14 +244,14 @@ def test_a_bad_line_deep_in_a_remote_file_is_named_by_its_byte_without_fetching_
     offset = sum(map(len, each[:21_100]))
     assert offset > 8 * jsonl.QUICK_REMOTE_BYTES
     source = load_dataset(repo, split="train", streaming=True)
-    last_lane = StatefulIterableDataset(source, lanes=8, rank=7, world_size=8, on_error=on_error, order=1)
+    its_lane = StatefulIterableDataset(source, lanes=8, rank=5, world_size=8, on_error=on_error)
     hub.forget()
     if on_error == "raise":
         with pytest.raises(DataError, match=f"the line at byte {offset} is no valid row") as failure:
-            take(last_lane)
+            take(its_lane)
         assert (failure.value.file.endswith("a.jsonl"), failure.value.row) == (True, None)
         assert "starting at column" in str(failure.value)
     else:
-        assert 21_101 in [row["id"] for row in last_lane]
+        assert 21_101 in [row["id"] for row in its_lane]
         assert f"the line at byte {offset}" in caplog.text
     assert hub.bytes["file"] < offset / 5

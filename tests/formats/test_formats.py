@@ -89,7 +89,7 @@ def test_the_rows_are_those_of_datasets_and_resume(tmp_path, name):
     theirs = source(tmp_path, name, [2301, 6, 900])
     expected = list(theirs)
     assert rows_of(StatefulIterableDataset(theirs, lanes=1)) == expected
-    assert rows_of(StatefulIterableDataset(theirs, lanes=1, order=1)) == expected
+    assert rows_of(StatefulIterableDataset(theirs, lanes=1).skip(1)) == expected[1:]  # which datasets reads
     unshuffled = StatefulIterableDataset(theirs, lanes=3)
     shuffled = StatefulIterableDataset(theirs, lanes=2).shuffle(0, 40)
     for data, cuts in [(unshuffled, [23, 60]), (shuffled, [1, 47])]:
@@ -146,7 +146,7 @@ def test_any_text_is_cut_between_rows(tmp_path_factory, data):
     theirs = load_dataset("text", data_files=str(path), split="train", streaming=True, **options)
     with pytest.MonkeyPatch.context() as patch:
         size = data.draw(st.integers(1, 9))
-        patch.setattr(text_reader.TextReader, "stretch_bytes", lambda self: size)
+        patch.setattr(text_reader.TextReader, "piece_bytes", lambda self: size)
         assert rows_of(StatefulIterableDataset(theirs, lanes=1)) == list(theirs)
         assert Counter(map(str, rows_of(StatefulIterableDataset(theirs)))) == Counter(map(str, theirs))
 
@@ -171,17 +171,17 @@ def test_any_csv_resumes_at_every_chunk(tmp_path_factory, data):
         "csv", data_files=str(path), split="train", streaming=True, chunksize=data.draw(st.integers(2, 4)), **options
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(CsvReader, "stretch_bytes", lambda self: 1)
+        patch.setattr(CsvReader, "piece_bytes", lambda self: 1)
         assert rows_of(StatefulIterableDataset(theirs, lanes=1)) == list(theirs)
         assert_resumes(lambda: StatefulDataLoader(StatefulIterableDataset(theirs, lanes=1), 1, collate_fn=list))
 
 
-@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("skipped", [0, 1], ids=["read by us", "read by datasets"])
 @pytest.mark.parametrize("text", ["id;text\n1;a\n2;b, c, d\n3;e, f, g, h\n", "A title\nid\n1\n1,2,3,4\n"])
-def test_a_csv_that_does_not_parse_names_the_options(tmp_path, order, text):
+def test_a_csv_that_does_not_parse_names_the_options(tmp_path, skipped, text):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(DataError, match=r"a\.csv.*sep=, skiprows="):
-        rows_of(StatefulIterableDataset(stream(tmp_path), order=order))
+        rows_of(StatefulIterableDataset(stream(tmp_path)).skip(skipped))
 
 
 def test_rows_of_bare_separators_and_empty_files_are_announced(tmp_path):
@@ -273,3 +273,27 @@ def test_parquet_filters_skip_row_groups_by_their_statistics(hub, repo):
     hub.forget()
     assert ids(StatefulDataLoader(StatefulIterableDataset(theirs, lanes=1), 50)) == list(range(3700, 4000))
     assert hub.bytes["file"] < (hub.root / repo / "part-000.parquet").stat().st_size / 4
+
+
+def shuffled_csv(folder):
+    return StatefulDataLoader(StatefulIterableDataset(stream(folder), lanes=2).shuffle(0, 20), 10, collate_fn=list)
+
+
+def test_a_run_keeps_its_reader_when_fresh_runs_get_another(tmp_path):
+    write(tmp_path, [300, 41], "csv")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CsvReader, "can_seek", lambda self: False)
+        expected = list(shuffled_csv(tmp_path))
+        take(first := shuffled_csv(tmp_path), 7)
+        state = saved(first)
+    assert "replaying" not in shuffled_csv(tmp_path).explain()
+    with pytest.warns(UserWarning, match="a resume replays"):
+        assert list(resumed(shuffled_csv(tmp_path), state)) == expected[7:]
+
+
+def test_a_state_is_refused_if_its_reader_can_no_longer_read(tmp_path, monkeypatch):
+    write(tmp_path, [300, 41], "csv")
+    take(first := shuffled_csv(tmp_path), 7)
+    monkeypatch.setattr(CsvReader, "can_seek", lambda self: False)
+    with pytest.raises(StateMismatchError, match="while the 'csv' reader read a source"):
+        list(resumed(shuffled_csv(tmp_path), saved(first)))

@@ -100,7 +100,7 @@ LAST = {  # nothing else is chained onto these
     "batch by_column": lambda s: s.batch(by_column="label"),
     "batch drop_last_batch": lambda s: s.batch(7, drop_last_batch=True),
 }
-SEEKING_IN_ORDER_2 = [
+COUNTED_BY_OUR_STAGES = [
     "map with_indices",
     "filter with_indices",
     "add_column",
@@ -123,10 +123,6 @@ def exact(value):
     if isinstance(value, torch.Tensor | np.ndarray):
         return f"{value.dtype} {value.tolist()}"
     return f"{value.mode} {value.tobytes()}" if isinstance(value, Image.Image) else repr(value)
-
-
-def in_order(source, order):
-    return StatefulIterableDataset(source, order=order)
 
 
 def ours(source, **options):
@@ -167,11 +163,9 @@ def build(name, source):
 def test_each_method_gives_the_same_rows(sources, kind, name):
     chained, expected = build(name, sources[kind])
     assert sorted(map(exact, ours(chained))) == expected
-    assert sorted(map(exact, ours(in_order(chained, 1)))) == expected
     if kind == "parquet":
-        replays = {order: "replaying" in StatefulDataLoader(in_order(chained, order)).explain() for order in (1, 2)}
-        assert replays[1] == (name in OPAQUE or "batch " in name)
-        assert replays[2] == (replays[1] and name not in SEEKING_IN_ORDER_2)
+        is_left_to_datasets = (name in OPAQUE and name not in COUNTED_BY_OUR_STAGES) or "batch " in name
+        assert ("replaying" in StatefulDataLoader(chained).explain()) == is_left_to_datasets
         assert_resumes(lambda: StatefulDataLoader(chained, 4, collate_fn=exact), cuts=[3, 9])
 
 

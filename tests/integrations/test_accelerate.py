@@ -221,3 +221,21 @@ def test_the_data_rank_under_deepspeed(config, ulysses, ranks):
             rank_of_process(0)
     else:
         assert list(map(rank_of_process, range(4))) == [{"rank": rank, "world_size": max(ranks) + 1} for rank in ranks]
+
+
+def test_a_lenient_loader_goes_on_with_other_lanes_under_load_state(tmp_path):
+    data = recipe(write(tmp_path / "data", [46, 7, 27])).map(lambda row: {"n": 1}).filter(lambda row: row["id"] >= 0)
+
+    def run(loads, **options):
+        accelerator = Accelerator(cpu=True)
+        loader = accelerator.prepare(StatefulDataLoader(data, 4, **options))
+        accelerator.register_for_checkpointing(loader)
+        if loads:
+            accelerator.load_state(tmp_path / "saved")
+        got = ids(loader, None if loads else 4)
+        accelerator.save_state(tmp_path / "saved" if not loads else tmp_path / "later")
+        return got
+
+    head = on_ranks(2, lambda _: run(False, lanes=2))
+    tail = on_ranks(2, lambda _: run(True, lanes=6, strict=False))
+    assert {number for part in head + tail for number in part} == set(range(80))

@@ -101,3 +101,21 @@ def test_lengths_reach_the_trainer_and_validation_takes_several_loaders(tmp_path
         return module.estimate, trainer.num_val_batches, module.validated[1:]
 
     assert on_ranks(1, run) == [(12, [3, 4], [[*range(5), *range(10, 17)]] * 2)]
+
+
+@pytest.mark.parametrize("how", ["bare", "module"])
+def test_a_lenient_loader_goes_on_with_other_lanes(tmp_path, how):
+    data = recipe(write(tmp_path / "data", [45, 7, 20]))
+
+    def run(resume, **options):
+        module, loader = Module(), StatefulDataLoader(data, 4, **options)
+        trainer = make_trainer(
+            max_epochs=1, callbacks=ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=7)
+        )
+        given = {"train_dataloaders": loader} if how == "bare" else {"datamodule": ResumableDataModule(loader)}
+        trainer.fit(module, ckpt_path=resume, **given)
+        return module.seen
+
+    [head] = on_ranks(1, lambda _: run(None, lanes=2)[:7])
+    [tail] = on_ranks(1, lambda _: run(tmp_path / "step=7.ckpt", lanes=5, strict=False))
+    assert sorted(number for batch in head + tail for number in batch) == list(range(72))

@@ -9,7 +9,7 @@ import torch
 from support import on_ranks, prose, stream, write
 from typer.testing import CliRunner
 
-from shardmark import StatefulIterableDataset
+from shardmark import StatefulIterableDataset, StateMismatchError
 from shardmark.cli import app
 
 pytestmark = [pytest.mark.newest, pytest.mark.filterwarnings("ignore")]
@@ -96,3 +96,12 @@ def test_its_checkpointer_resumes_on_another_degree(build, tmp_path):
     assert on_ranks(1, second) == [[one + other for one, other in zip(left, right)]]
     report = json.loads(CliRunner().invoke(app, ["inspect", str(tmp_path / "checkpoint/step-5"), "--json"]).stdout)
     assert (report["step"], report["samples"]) == (5, 20)
+
+
+def test_strict_data_false_goes_on_with_a_changed_dataset(build):
+    list(islice(first := build(repeat=False), 9))
+    changes = {"repeat": False, "dataset": lambda: StatefulIterableDataset(stream(build.folder), lanes=3).shuffle()}
+    with pytest.raises(StateMismatchError, match="2 lanes"):
+        build(**changes).load_state_dict(first.state_dict())
+    (second := build(**changes, strict_data=False)).load_state_dict(first.state_dict())
+    assert second.loader.stats()["step"] == 9 and list(second)

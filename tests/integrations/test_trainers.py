@@ -306,26 +306,45 @@ def test_trl_keeps_a_recipes_length_and_prepares_its_evaluation(tmp_path, gpt2):
     assert on_ranks(1, run) == [(8, True)]
 
 
-def test_a_run_that_began_without_trls_preparation_goes_on_without_it(tmp_path, gpt2):
-    """As every run of the first release did, through any number of resumes."""
-
+def test_a_run_that_began_without_trls_preparation_goes_on_with_it_under_strict_data_false(tmp_path, gpt2):
     class Resumable(ResumableTrainerMixin, SFTTrainer):
         pass
 
     data = recipe(write(tmp_path / "data", [30, 7], make=lambda i: prose(i, 60))).shuffle().tokenize(gpt2)
 
-    def run(output, resume=None, **options):
+    def run(output, resume=None, strict_data=True, **options):
         settings = {"max_steps": 6, "save_steps": 2, "per_device_train_batch_size": 2, "bf16": False}
         config = SFTConfig(tmp_path / output, max_length=64, **settings, **options, **QUIET)
-        trainer = Resumable(model(len(gpt2)), config, train_dataset=data, processing_class=gpt2)
+        trainer = Resumable(
+            model(len(gpt2)), config, train_dataset=data, processing_class=gpt2, strict_data=strict_data
+        )
         trainer.train(resume and str(tmp_path / resume))
-        return weights(trainer.model)
+        return trainer.train_loader.stats()["samples"]
 
     def runs(rank):
-        whole = run("a", dataset_kwargs={"skip_prepare_dataset": True})
-        return run("b", "a/checkpoint-2") == run("c", "b/checkpoint-4") == whole
+        run("a", dataset_kwargs={"skip_prepare_dataset": True})
+        with pytest.raises(StateMismatchError, match="strict=False"):
+            run("b", "a/checkpoint-2")
+        return run("b", "a/checkpoint-2", strict_data=False), run("c", "b/checkpoint-4")
 
-    assert on_ranks(1, runs) == [True]
+    assert on_ranks(1, runs) == [(12, 12)]
+
+
+def test_strict_data_false_goes_on_with_other_lanes_and_more_files(tmp_path):
+    class Lenient(ResumableTrainer):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, strict_data=False, **options)
+
+    def run(rank):
+        write(tmp_path / "data", [60, 7, 25])
+        _, head = fit(recipe(tmp_path / "data").shuffle(0, 5).map(example), tmp_path / "a", max_steps=4)
+        write(tmp_path / "data", [60, 7, 25, 12])
+        grown = recipe(tmp_path / "data", lanes=3).shuffle(0, 5).map(example)
+        _, tail = fit(grown, tmp_path / "b", tmp_path / "a/checkpoint-4", Lenient, max_steps=18)
+        return [number for batch in head + tail for number in batch]
+
+    [got] = on_ranks(1, run)
+    assert set(got[: 104 + 32]) == set(range(104)) and len(set(got[:64])) > 64 - 32
 
 
 @pytest.mark.newest

@@ -57,7 +57,11 @@ class KnownFault:
 
 
 KNOWN_FAULTS = []
-MENDED = {}
+MENDED = {
+    "explain() of a shuffled mixture": Case(
+        Program((Branch(SMALL), Branch(OTHER)), Mix("samples", (1, 1), (1, 1)), Steps(recipe=(Shuffle(0, 10),)))
+    ),
+}
 """The examples of former faults, by name."""
 
 
@@ -218,12 +222,3 @@ def random_numbers_in_datasets_threads_do_not_resume(trial):
         return False
     has_indices = len(program.find(AddIndex, FilterByIndex)) > len(program.find_in_recipes(AddIndex, FilterByIndex))
     return has_indices or is_followed_by(program, Shuffle, Take | Skip)
-
-
-@known_fault(
-    "explain() fails an assertion for a mixture with a shuffle after it.",
-    [checks.explain_gives_the_lanes],
-    Case(Program((Branch(SMALL), Branch(OTHER)), Mix("samples", (1, 1), (1, 1)), Steps(recipe=(Shuffle(0, 10),)))),
-)
-def explain_fails_on_a_shuffled_mixture(trial):
-    return is_followed_by(trial.program, Mix, Shuffle)

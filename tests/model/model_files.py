@@ -76,12 +76,13 @@ class Source:
     def bytes_on_disk(self, folder):
         return sum(path.stat().st_size for path in self.paths(folder))
 
-    def stream(self, folder):
-        """A stream of datasets, with the same three columns in every format."""
+    def stream(self, folder, file_numbers=None):
+        """A stream of datasets, with the same three columns in every format. By default it has all the files."""
+        file_numbers = list(range(len(self.files)) if file_numbers is None else file_numbers)
         if self.format == "generator":
-            arguments = {"source": self, "file_numbers": list(range(len(self.files)))}
+            arguments = {"source": self, "file_numbers": file_numbers}
             return IterableDataset.from_generator(_generate, FEATURES, arguments)
-        paths = [str(path) for path in self.paths(folder)]
+        paths = [str(self.paths(folder)[number]) for number in file_numbers]
         features = None if self.format in ("txt", "tar") else FEATURES
         stream = load_dataset(BUILDERS[self.format], data_files=paths, features=features, split="train", streaming=True)
         if self.format == "txt":

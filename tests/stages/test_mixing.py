@@ -10,6 +10,7 @@ from support import ids, on_ranks, recipe, resumed, saved, stream, take, write
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, StateMismatchError, mix
 from shardmark.checkpoint.encoding import dump_state, parse_state
+from shardmark.checkpoint.plan import main_mixture
 from shardmark.testing import assert_resumes
 
 BASE = {"a": 0, "b": 100_000, "c": 200_000}
@@ -129,9 +130,9 @@ def test_old_weights_leave_the_state(sources):
         loader = mixed(sources, lambda data: data.shuffle(0, 10), a=weight, b=1)
         take(resumed(loader, last) if last else loader, 90)
         last = saved(loader)
-    assert len(parse_state(last).weight_changes) <= 2
+    assert len(main_mixture(parse_state(last).plan.tree).weights) <= 2
     assert len(json.dumps(last)) < 2048 + 512 * 4 * 2
-    with pytest.raises(ValueError, match="mixture changed"):
+    with pytest.raises(ValueError, match="run changed at sample"):
         loader.seek(5)
 
 

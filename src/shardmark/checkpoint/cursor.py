@@ -14,6 +14,7 @@ C = TypeVar("C")
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 47)]
 """Any number of rows, samples, tokens or passes. No run comes near the limit."""
+Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Cursor(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):

@@ -14,6 +14,13 @@ def branch_name(*names: str) -> str:
     return BRANCH_SEPARATOR.join(filter(None, names))
 
 
+def name_within(full: str, outer: str) -> str | None:
+    """A branch's name as seen from an outer one, or None if it does not lie in that."""
+    if not outer or full == outer:
+        return full[len(outer) :]
+    return full.removeprefix(outer + BRANCH_SEPARATOR) if full.startswith(outer + BRANCH_SEPARATOR) else None
+
+
 def differences(theirs: Fingerprint, ours: Fingerprint, they: str, we: str) -> list[str]:
     """A line for each branch that is not the same, with both values."""
     found = []
@@ -33,10 +40,14 @@ def differences(theirs: Fingerprint, ours: Fingerprint, they: str, we: str) -> l
 def check_same_recipe(saved: State, fresh: State) -> None:
     """Refuse a state of other data or another recipe. A mixture's sources may come and go."""
     theirs, ours = saved.fingerprint, fresh.fingerprint
-    if saved.weight_changes and fresh.weight_changes:
+    if saved.weights and fresh.weights:
         theirs, ours = _shared_sources(theirs, ours), _shared_sources(ours, theirs)
-    found = differences(theirs, ours, "the state", "this loader")
-    found += differences(option_lines(saved, fresh), option_lines(fresh, saved), "the state", "this loader")
+    check_same_contents(saved, fresh, differences(theirs, ours, "the state", "this loader"))
+
+
+def check_same_contents(saved: State, fresh: State, found: list[str]) -> None:
+    """Refuse a state of files with other bytes or reader options. ``found`` has any other reasons to refuse it."""
+    found = found + differences(option_lines(saved, fresh), option_lines(fresh, saved), "the state", "this loader")
 
     revisions = set()
     were_uploaded_again = False
@@ -70,9 +81,9 @@ def option_lines(state: State, other: State) -> Fingerprint:
 
 def _shared_sources(fingerprint: Fingerprint, other: Fingerprint) -> Fingerprint:
     """The main line, and the branches of the mixture's sources that the other fingerprint has too."""
-    sources = {"", *map(_outermost, other)}
-    return {name: lines for name, lines in fingerprint.items() if _outermost(name) in sources}
+    sources = {"", *map(outermost, other)}
+    return {name: lines for name, lines in fingerprint.items() if outermost(name) in sources}
 
 
-def _outermost(branch: str) -> str:
+def outermost(branch: str) -> str:
     return branch.partition(BRANCH_SEPARATOR)[0]

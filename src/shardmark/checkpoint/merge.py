@@ -5,21 +5,9 @@ from typing import Any
 
 from shardmark.checkpoint.encoding import dump_state, parse_state
 from shardmark.checkpoint.fingerprint import check_same_recipe
+from shardmark.checkpoint.plan import decisions
+from shardmark.checkpoint.state import State
 from shardmark.errors import StateMismatchError
-
-_MUST_AGREE = (
-    "epoch",
-    "position",
-    "lanes",
-    "run",
-    "weight_changes",
-    "findings",
-    "order",
-    "teams",
-    "spreads",
-    "changes",
-    "new_start",
-)
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -41,13 +29,26 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     merged, *others = parsed
     for other in others:
         check_same_recipe(other, merged)
-        for field in _MUST_AGREE:
-            ours, theirs = getattr(merged, field), getattr(other, field)
+        for (what, ours), theirs in zip(_common_part(merged).items(), _common_part(other).values()):
             if ours != theirs:
                 raise StateMismatchError(
-                    f"The states differ in {field}: {ours} and {theirs}. Merge those of one step of one run."
+                    f"The states differ in {what}: {ours} and {theirs}. Merge those of one step of one run."
                 )
         merged.learn(other.cursors)
         merged.ends |= other.ends
         merged.dropped |= other.dropped
     return dump_state(merged)
+
+
+def _common_part(state: State) -> dict[str, object]:
+    """What the states of all ranks have alike."""
+    return {
+        "epoch": state.epoch,
+        "position": state.position,
+        "lanes": state.lanes,
+        "run": state.run,
+        "weights": state.weights,
+        "findings": state.findings,
+        "plan": state.old_plan or decisions(state.plan.tree),
+        "last change": state.last_change and (state.last_change.position, state.last_change.digest),
+    }

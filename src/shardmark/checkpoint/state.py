@@ -1,25 +1,24 @@
 """Where a run stands. The position is the truth, and cursors are shortcuts to it.
 
-The fields' order and their names in JSON are part of the state format.
+The fields' order and names in JSON are part of the state format.
 """
 
 import copy
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 
-from shardmark.checkpoint.chain import Chain, NewStart
 from shardmark.checkpoint.cursor import Count
+from shardmark.checkpoint.old_formats import OldPlan
+from shardmark.checkpoint.plan import Plan
+from shardmark.order.draws import Schedule
 from shardmark.order.sequence import samples_before
 
-MAX_LANES = 1 << 20
+SignedCount = Annotated[int, msgspec.Meta(ge=-1 << 47, le=1 << 47)]
 
 Fingerprint = dict[str, list[str]]
 """One line for each source and stage, by the name of its branch. The main line of the recipe is named ""."""
-
-Schedule = list[tuple[Count, dict[str, float]]]
-"""Mixture weights, each from a number of samples on."""
 
 
 class Totals(msgspec.Struct, array_like=True, gc=False):
@@ -33,11 +32,20 @@ class Totals(msgspec.Struct, array_like=True, gc=False):
     skipped_files: Count = 0
     dropped_tokens: Count = 0
 
+    def plus(self, other: "Totals") -> "Totals":
+        """Of two lanes that become one."""
+        both = Totals(*map(sum, zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other))))
+        both.passes = max(self.passes, other.passes)
+        return both
+
 
 class LaneCursor(msgspec.Struct, array_like=True, gc=False):
-    """A shortcut into a lane: after ``count`` samples, its last stage stood at ``bookmark``."""
+    """A shortcut into a lane: after ``count`` samples, its last stage stood at ``bookmark``.
 
-    count: Count = 0
+    Some changes number the lanes' samples anew. A cursor that was behind then has a count below 0.
+    """
+
+    count: SignedCount = 0
     bookmark: object = None
     totals: dict[str, Totals] = {}
     first_draws: dict[int, Count] = {}  # by the position of a weight change, the mixture's first draw under it
@@ -46,13 +54,6 @@ class LaneCursor(msgspec.Struct, array_like=True, gc=False):
     @property
     def dropped_tokens(self) -> int:
         return sum(totals.dropped_tokens for totals in self.totals.values())
-
-
-class WeightChange(msgspec.Struct, array_like=True):
-    """Mixture weights, and the position at which a resume brought them in."""
-
-    position: Count
-    schedule: Schedule
 
 
 class Content(msgspec.Struct, array_like=True):
@@ -65,55 +66,66 @@ class Content(msgspec.Struct, array_like=True):
     are_hashes: bool = True  # or else some ids are versions, which a new upload of the same bytes changes
 
 
+class LastChange(msgspec.Struct, frozen=True):
+    """The latest change of weights, recipe or batch size in this epoch."""
+
+    position: Count
+    shift: SignedCount = 0  # by which the position is ahead of the sequence that the lanes now make
+    needs_cursors: bool = False  # whether the lanes can no longer be replayed from the start of the epoch
+    digest: str = ""  # of the old cursors that the plan holds, on which all ranks must agree
+
+
 class State(msgspec.Struct, kw_only=True):
     epoch: Annotated[int, msgspec.Meta(ge=0)] = 0
     position: Count = 0
     step: Count = 0
     known: Count = 0  # ``ends`` is complete up to here; behind the position only after a seek
-    lanes: Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)] = 1
-    run: Annotated[int, msgspec.Meta(ge=1)] = 1
+    plan: Plan = Plan()
     fingerprint: Fingerprint = {}
     contents: dict[str, Content] = {}
-    # What was found out once, by reading: the bounds of skip and take, and how a foreign iterable splits itself.
-    findings: dict[str, list[int]] = msgspec.field(default_factory=dict, name="facts")
-    weight_changes: list[WeightChange] = msgspec.field(default_factory=list, name="eras")
+    reader_options: dict[str, dict[str, str]] = {}  # for each source that has some, those that decide its rows
+    weights: Schedule | None = None  # of the mixture on the recipe's main line
+    findings: dict[str, list[int]] = msgspec.field(default_factory=dict, name="facts")  # how an iterable splits itself
     ends: dict[int, Count] = {}  # the number of samples of each lane that has run dry
-    cursors: dict[int, LaneCursor] = {}
-    # For each source that has some, the options that decide its rows. The first release did not save them.
-    reader_options: dict[str, dict[str, str]] = {}
-    # Format 2 adds the rest. These defaults are the migration from format 1.
-    order: Literal[1, 2] = 1
-    teams: dict[str, Annotated[int, msgspec.Meta(ge=1)]] = {}  # as how many lanes some nodes run
-    spreads: dict[str, Annotated[int, msgspec.Meta(ge=1)]] = {}  # how many open places of a source fit in memory
     dropped: dict[int, Count] = {}  # the tokens that each dry lane has dropped, if any
-    chains: dict[str, Chain] = {}  # of the main line, and of each source of a mixture on it
-    changes: Count = 0  # loads with strict=False in this epoch
-    new_start: NewStart | None = None
+    cursors: dict[int, LaneCursor] = {}
+    last_change: LastChange | None = None
+    old_plan: OldPlan | None = None  # of a state of an old format, until a loader has taken it
+
+    @property
+    def lanes(self) -> int:
+        return self.plan.lanes
+
+    @property
+    def run(self) -> int:
+        return self.plan.run
+
+    @property
+    def shift(self) -> int:
+        """A position less this is a place in the sequence that the lanes make."""
+        return self.last_change.shift if self.last_change else 0
 
     def copy(self) -> "State":
         twin = copy.copy(self)
         twin.findings = dict(self.findings)
-        twin.teams = dict(self.teams)
-        twin.spreads = dict(self.spreads)
         twin.ends = dict(self.ends)
         twin.dropped = dict(self.dropped)
         twin.cursors = dict(self.cursors)
         return twin
 
     def at_start(self, epoch: int) -> "State":
-        """The same run at the start of an epoch. Of a mixture's weights, the latest stay."""
-        weights = [WeightChange(0, change.schedule) for change in self.weight_changes[-1:]]
-        start = msgspec.structs.replace(
-            self, epoch=epoch, position=0, step=0, known=0, ends={}, dropped={}, cursors={}, weight_changes=weights
+        """The same run at the start of an epoch. A plan that served to go on after a change is made anew."""
+        plan = Plan(self.lanes, self.run, self.plan.seed) if self.last_change else self.plan
+        return msgspec.structs.replace(
+            self, epoch=epoch, position=0, step=0, known=0, plan=plan, ends={}, dropped={}, cursors={}, last_change=None
         )
-        if self.new_start:  # the arrangement served to go on from the old recipe, and is now made anew
-            start.teams, start.spreads, start.chains = {}, {}, {}
-        start.changes, start.new_start = 0, None
-        return start
 
     def lane_counts(self) -> dict[int, int]:
         """How many samples of each lane are known to lie before the position."""
-        return samples_before(self.known, range(self.lanes), self.run, self.ends)
+        return self.lane_counts_at(self.known)
+
+    def lane_counts_at(self, position: int) -> dict[int, int]:
+        return samples_before(position - self.shift, range(self.lanes), self.run, self.ends)
 
     def learn(self, cursors: Mapping[int, LaneCursor], counts: Mapping[int, int] | None = None) -> None:
         """Keep the later cursor of each lane, unless it lies beyond ``counts``."""
@@ -134,7 +146,7 @@ class State(msgspec.Struct, kw_only=True):
 
     def progress(self) -> dict[str, float]:
         """By branch, the share of its data that is delivered. Lanes whose cursors are old are taken to keep pace."""
-        counted = sum(cursor.count for cursor in self.cursors.values())
+        counted = self.shift + sum(cursor.count for cursor in self.cursors.values())
         done: dict[str, float] = {}
         for cursor in self.cursors.values():
             for branch, share in cursor.done.items():

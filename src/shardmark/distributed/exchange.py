@@ -117,8 +117,7 @@ def _is_kept(number: int, newest: int) -> bool:
 
 def _validity(state: State) -> str:
     """Cursors are of use only to a state that has the same of these."""
-    weights = [(change.position, change.schedule) for change in state.weight_changes[-1:]]
-    return digest(state.epoch, state.order, state.lanes, state.run, weights, state.changes)
+    return digest(state.epoch, state.lanes, state.run, state.weights, state.last_change)
 
 
 def _leave(owner: int, keys: KeySpace) -> None:

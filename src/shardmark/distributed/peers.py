@@ -33,6 +33,13 @@ class Peers:
         coordinator.compare_plans(plan)
         return coordinator
 
+    def gather(self, value: Any, timeout: float) -> list[Any]:
+        """Each rank's plain value. All ranks must call it, within an iteration or outside one."""
+        coordinator = self.start_iteration({"": ["a change"]}, timeout)
+        values = coordinator.poll("values", {self.rank.rank: value}, "to make the same change")
+        coordinator.close(finished=True)
+        return [values[rank] for rank in sorted(values)]
+
 
 def _replica(store: Any, rank: DataRank) -> int:
     """Which of its data rank's processes this is. It is claimed once, and holds after a restart."""

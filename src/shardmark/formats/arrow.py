@@ -1,6 +1,6 @@
-"""Arrow files in either of their two layouts. A span snaps to record batches.
+"""Arrow files, in the stream layout or the file layout. A span is rounded to whole record batches.
 
-A stream has no index, so its batches are found by hopping from one header to the next.
+The stream layout has no index, so its batches are found by hopping from one header to the next.
 """
 
 import bisect
@@ -12,8 +12,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardmark.formats.reader import Bounds, Footprint, Profile, Reading, StreamFiles
-from shardmark.formats.successor import Stretch, Successor, loader_of
+from shardmark.formats.byte_ranges import ByteRangeReader, byte_piece, numbered
+from shardmark.formats.reader import Bounds, FilePiece, Footprint, Profile, Reading, StreamFiles
 from shardmark.order.sizes import SIZES
 from shardmark.pipeline.nested import types_within
 from shardmark.storage.fetch import read_range
@@ -38,12 +38,12 @@ class _Index:
         start = head.index(_CONTINUATION) if head.startswith(_FILE_MAGIC) else 0
         size, _ = _measure_message(file, start, retrier)
         self.schema = pa.ipc.read_schema(pa.py_buffer(read_range(file, start, start + size, retrier)))
-        self.bytes = [start + size]  # of each batch, and then the one after the last
+        self.bytes = [start + size]  # where each batch begins, and then where the last one ends
         self.rows = [0]
         self._is_complete = False
 
     def extend(self, byte: int, retrier: Retrier) -> None:
-        """Until it has the end of the batch that holds a byte."""
+        """Read further headers, until the index has the end of the batch that holds this byte."""
         with self._lock:
             while not self._is_complete and self.bytes[-1] <= byte:
                 size, rows = _measure_message(self._file, self.bytes[-1], retrier)
@@ -53,8 +53,8 @@ class _Index:
                     self.bytes.append(self.bytes[-1] + size)
 
 
-class ArrowReader(Successor):
-    """Files with dictionaries, which a batch cannot be read without, are left to datasets."""
+class ArrowReader(ByteRangeReader):
+    """Files with dictionary columns are left to datasets, since such a batch cannot be read by itself."""
 
     kind = "arrow"
 
@@ -96,8 +96,11 @@ class ArrowReader(Successor):
     def byte_range(self, reading: Reading) -> range:
         return reading.span.cut(self.files[reading.span.file].size)
 
-    def stretches(self, reading: Reading, start: int) -> Iterator[Stretch]:
-        """Each holds the batches that begin in one of some equal byte ranges, or one larger batch."""
+    def byte_pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
+        """The span is cut into equal byte ranges, and a piece holds the batches that begin in one of them.
+
+        If its last batch fills further ranges, the piece covers those too.
+        """
         file, own = self.files[reading.span.file], self.byte_range(reading)
         index = self._index(reading.span.file, reading.retrier)
 
@@ -117,8 +120,8 @@ class ArrowReader(Successor):
             batches = [pa.ipc.read_record_batch(data[begin:end], index.schema) for begin, end in pairwise(edges)]
             table = pa.Table.from_batches(batches, index.schema)
             table.validate(full=True)
-            load = loader_of(self.stream.builder.cast(table), reading.first_code() + index.rows[first])
-            yield Stretch(low, high, len(table), load)
+            load = numbered(self.stream.builder.cast(table), reading.first_code() + index.rows[first])
+            yield byte_piece(low, high, len(table), load)
             low = high
 
     def _index(self, file: int, retrier: Retrier) -> _Index:
@@ -152,7 +155,7 @@ def _measure_message(file: File, start: int, retrier: Retrier) -> tuple[int, int
 
 
 def _field(flatbuffer: bytes, table: int, number: int) -> int:
-    """Where a field of a table is, or 0 if it has its default."""
+    """The position of a field of a flatbuffer's table, or 0 if the field is left out because it has its default."""
     vtable = table - _number(flatbuffer, "<i", table)
     slot = 4 + 2 * number
     offset = _number(flatbuffer, "<H", vtable + slot) if slot < _number(flatbuffer, "<H", vtable) else 0

@@ -1,4 +1,7 @@
-"""Columns whose values repeat stay dictionaries while they wait in a reader: a small file may hold gigabytes."""
+"""Columns whose values repeat are kept as Arrow dictionaries while they wait in a reader.
+
+Written out in full, the rows of a small parquet file may take up gigabytes.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -37,7 +40,7 @@ def in_parts(block: Block, start: int = 0) -> Iterator[tuple[Block, int]]:
 
 
 def _compact_columns(block: Block) -> list[int]:
-    """Features have no dictionary types, so in a block that is cast to them, each such column is one of these."""
+    """Features have no dictionary types. So in a block that is cast to them, any dictionary is one that we made."""
     if block.table is None or block.features is None:
         return []
     return [index for index, kind in enumerate(block.table.schema.types) if pa.types.is_dictionary(kind)]

@@ -12,10 +12,10 @@ import pandas as pd
 import pyarrow as pa
 from datasets.features.features import require_storage_cast
 
+from shardmark.formats.byte_ranges import ByteRangeReader, byte_piece, gathered, numbered
 from shardmark.formats.csv_checks import OPTIONS_HINT, check_csv
 from shardmark.formats.lines import MAX_ROW_BYTES, LineTooLong
-from shardmark.formats.reader import Footprint, Offset, Reading, StreamFiles
-from shardmark.formats.successor import Stretch, Successor, gathered, loader_of
+from shardmark.formats.reader import FilePiece, Footprint, Offset, Reading, StreamFiles
 from shardmark.formats.text import encoding_at, is_like_ascii
 from shardmark.order.sizes import SIZES
 from shardmark.storage.compression import read_head
@@ -25,6 +25,8 @@ _HEAD_BYTES = 1 << 16
 
 
 class _LineFeed(io.TextIOBase):
+    """A text file that gives one line for each ``read``, and counts the bytes that it has given."""
+
     def __init__(self, raw: BinaryIO, encoding: str, errors: str) -> None:
         self.raw = raw
         self.byte = 0
@@ -41,7 +43,7 @@ class _LineFeed(io.TextIOBase):
         return line.decode(encoding, self._errors)
 
 
-class CsvReader(Successor):
+class CsvReader(ByteRangeReader):
     """Options that count lines, or that need pandas' other parsers, are left to datasets."""
 
     kind = "csv"
@@ -65,10 +67,10 @@ class CsvReader(Successor):
     def describe_fault(self, error: Exception) -> str:
         return f"{super().describe_fault(error)}. {OPTIONS_HINT}"
 
-    def stretches(self, reading: Reading, start: int) -> Iterator[Stretch]:
-        return gathered(self._chunks(reading), self.stretch_bytes())
+    def byte_pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
+        return gathered(self._chunks(reading), self.piece_bytes())
 
-    def _chunks(self, reading: Reading) -> Iterator[Stretch]:
+    def _chunks(self, reading: Reading) -> Iterator[FilePiece]:
         config, after = self.stream.config, reading.offset
         begin, row = after
         with reading.open(self.files[reading.span.file]) as raw:
@@ -76,18 +78,19 @@ class CsvReader(Successor):
             options = config.pd_read_csv_kwargs | {"encoding": None, "iterator": True, "dtype": self._types()}
             chunks = pd.read_csv(feed, **options)
             can_move = not _LONE_RETURN.search(feed.last_line)
-            if begin:  # the header, and the first row that pandas reads with it, set the parser up
+            if begin:  # pandas must read the header, and the first row with it, before we jump to the offset
                 chunks.get_chunk(1)
                 feed.byte = raw.seek(begin)
             for frame in chunks:
                 table = self.stream.builder.cast(pa.Table.from_pandas(frame))
                 check_csv(table, reading.retrier)
-                load = loader_of(table, reading.first_code() + row)
+                load = numbered(table, reading.first_code() + row)
                 row += len(table)
-                if can_move and not _LONE_RETURN.search(feed.last_line):  # which may hold further rows
+                # A lone carriage return ends a row too, so pandas may still hold further rows of such a line.
+                if can_move and not _LONE_RETURN.search(feed.last_line):
                     after = Offset(feed.byte, row)
                 stop = max(begin + 1, feed.byte)
-                yield Stretch(begin, stop, len(table), load, after)
+                yield byte_piece(begin, stop, len(table), load, after)
                 begin = stop
 
     def _types(self) -> dict[str, Any] | None:

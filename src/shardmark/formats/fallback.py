@@ -1,11 +1,9 @@
-"""Any other stream, read by datasets itself. A resume replays the current shard."""
+"""Any stream that no reader of ours takes is read by datasets itself. A resume replays the current shard."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import replace
-from functools import partial
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -13,47 +11,53 @@ import pyarrow as pa
 from shardmark.errors import DataError, FetchError, summary
 from shardmark.formats.csv_checks import OPTIONS_HINT, check_csv
 from shardmark.formats.listed import RowList, identify
-from shardmark.formats.reader import Access, Footprint, Reader, Reading, UnreadableFile
-from shardmark.formats.sequential import Chunk, Stride
+from shardmark.formats.reader import FULL, Access, Bounds, FilePiece, Footprint, Reader, Reading
 from shardmark.order.seeds import derive_seed
 from shardmark.order.sizes import SIZES
-from shardmark.pipeline.block import Block, join
-from shardmark.pipeline.lane import FaultPolicy
-from shardmark.pipeline.node import Blocks
+from shardmark.pipeline.block import Block, Skip, content_bytes, join, no_rows
+from shardmark.pipeline.lane import FaultPolicy, Lane
 from shardmark.pipeline.seeding import seeded
+from shardmark.pipeline.stream import RowStream
 from shardmark.storage.cache import DiskCache
+from shardmark.storage.compression import plain_size
 from shardmark.storage.files import Location
 from shardmark.storage.listing import Listing
 from shardmark.storage.relay import relay
 from shardmark.storage.retry import is_network_error
 
-_ROWS = 32  # pulled under one seed
+_ROWS = 32  # are pulled from datasets at a time, and the user's code is seeded anew for each such pull
+_MEASURED_ROWS = 1024
 
 Redirect = Callable[[str], str]
 
 
 class Shards(Protocol):
-    """A stream of datasets, as the translation hands it over."""
+    """A stream of datasets, divided into shards. hf/shards.py implements it."""
 
     count: int
     format: str  # the name of its builder, if it has one
     label: str  # for the fingerprint
     options: dict[str, str]
-    pure: bool
+    pure: bool  # it runs none of the user's code
     locations: list[Location]
 
     def open(self, shard: int, redirect: Redirect, by_location: bool) -> Iterator[Any]:
         """Yield rows, or tables of them. A file is to be read from the URL that ``redirect`` gives for it.
 
-        ``by_location`` asks that the shards be numbered as the locations are, which order 1 does not.
+        With ``by_location``, shard ``n`` is the file ``locations[n]``. Without it, the shards are numbered as datasets
+        numbers them, which a ``shuffle`` in the chain may have permuted.
         """
 
 
-class FallbackReader(Reader[int]):
-    """Its "files" are the stream's shards."""
+class FallbackReader(Reader):
+    """Where the protocol speaks of a file, this reader takes a shard of the stream.
+
+    Shards that are not files, such as a generator's, have no sizes and so no ``pieces``. Those are read through
+    ``shard_blocks``, by sources/shards.py.
+    """
 
     kind = "opaque"
-    row_list: RowList | None = None  # the same rows, if they can be fetched by number
+    row_list: RowList | None = None  # the same rows, if they can be fetched by number; it identifies them in a state
 
     def __init__(self, shards: Shards, policy: FaultPolicy, cache: DiskCache | None) -> None:
         super().__init__(Listing(shards.locations, policy.retry_seconds, cache), policy)
@@ -83,23 +87,65 @@ class FallbackReader(Reader[int]):
             self._identity = identify(self.row_list)
         return self.shards.options | self._identity
 
-    def read(self, reading: Reading, cursor: int | None) -> Blocks[int]:
-        return self._blocks(reading, Stride(reading, cursor, partial(self._chunks, reading)))
+    def pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
+        """The file is replayed from its top. How many rows it has is estimated from the size of the first ones."""
+        if not reading.span.cut(1):  # the file cannot be cut, and another span reads all of it
+            return
+        blocks = self._blocks_within(reading, Bounds(0, reading.bounds.stop))
+        rows = RowStream(((block, None) for block in blocks), self.policy)
+        block = rows.take(1)
+        while len(block) < _MEASURED_ROWS and content_bytes(block) < SIZES.piece and rows.load():
+            block = join([block, rows.take(len(block) or 1)])
+        row_bytes = max(1.0, content_bytes(block) / max(1, len(block)))
+        piece_rows = max(len(block), int(SIZES.piece / row_bytes))
+        block = join([block, rows.take(piece_rows - len(block))])
+        all_rows = len(block)
+        if rows.load():
+            all_rows = max(all_rows, int(plain_size(self.files[reading.span.file], reading.retrier) / row_bytes))
+        first_row = begin = 0
+        while block.tags or block.skips:
+            end = max(begin + 1, (first_row + len(block)) * FULL // max(1, all_rows))
+            yield FilePiece.of(block, begin, end).within(reading.bounds, first_row)
+            first_row, begin = first_row + len(block), end
+            block = rows.take(piece_rows)
 
-    def _blocks(self, reading: Reading, stride: Stride) -> Blocks[int]:
+    def find(self, reading: Reading, rows: int) -> tuple[int, int | None]:
+        """It counts blocks and not pieces, which a generator has none of, and which would read further than needed."""
+        seen = sum(map(len, self._blocks_within(reading, Bounds(0, rows + 1))))
+        return (rows, rows) if seen > rows else (seen, None)
+
+    def measure_row(self, reading: Reading) -> float:
+        block = next(self._blocks_within(reading, reading.bounds), no_rows())
+        return block.nbytes / max(1, len(block))
+
+    def reject_rest(self, error: DataError, lane: Lane) -> Skip:
+        """Raise an error of ``shard_blocks``, or return the record of skipping the rest of that shard."""
+        if isinstance(error, FetchError) or not self.pure:  # the network or the user's code failed, and not the data
+            raise error
+        return self.policy.reject(error, lane.branch, rows=0, files=1)
+
+    def _blocks_within(self, reading: Reading, bounds: Bounds) -> Iterator[Block]:
+        """A shard's rows within bounds. If the shard is damaged and may be skipped, the last block says so."""
+        if bounds.is_empty:
+            return
+        row = 0
         try:
-            for chunk, indices in stride.pick():
-                block, code = chunk.payload, reading.first_code() + chunk.first
-                block = replace(block) if len(indices) == len(block) else block.pick(indices)
-                block.tags = [code + i for i in indices.tolist()]
-                yield block, chunk.stop
+            for block in self.shard_blocks(reading):
+                if row + len(block) > bounds.start:
+                    stop = len(block) if bounds.stop is None else bounds.stop - row
+                    yield block.cut(max(0, bounds.start - row), stop)
+                row += len(block)
+                if bounds.stop is not None and row >= bounds.stop:
+                    return
         except DataError as error:
-            if isinstance(error, FetchError) or not self.pure:  # a failure of the user's own code is no bad data
-                raise
-            raise UnreadableFile(error, stride.counts_faults) from None
+            yield no_rows(self.reject_rest(error, reading.lane))
 
-    def _chunks(self, reading: Reading) -> Iterator[Chunk[Block]]:
-        """After a network fault in a reader that is not relayed, the shard starts again and is replayed."""
+    def shard_blocks(self, reading: Reading, by_location: bool = True) -> Iterator[Block]:
+        """All rows of a shard as datasets gives them, up to a ``DataError``. ``Shards.open`` explains ``by_location``.
+
+        Most files reach datasets through our relay, which retries by itself. After a network fault in any other,
+        the shard is opened again, and the blocks that are already out are passed over.
+        """
         shard, name = reading.span.file, self.name(reading.span.file)
         blocks: Iterator[Block] | None = None
         pulled = rows = 0
@@ -107,7 +153,7 @@ class FallbackReader(Reader[int]):
         def pull() -> Block | None:
             nonlocal blocks
             try:
-                blocks = blocks or itertools.islice(self._shard(reading, redirect), pulled, None)
+                blocks = blocks or itertools.islice(self._pulls(reading, redirect, by_location), pulled, None)
                 return next(blocks, None)
             except Exception as error:
                 blocks = None
@@ -121,13 +167,15 @@ class FallbackReader(Reader[int]):
             while (block := reading.retrier.call(name, pull)) is not None:
                 if block.table is not None and self.shards.format == "Csv":
                     check_csv(block.table, reading.retrier)
-                yield Chunk(rows, len(block), block.nbytes, block)
+                code = reading.first_code() + rows
+                block.tags = list(range(code, code + len(block)))
+                yield block
                 pulled += 1
                 rows += len(block)
 
-    def _shard(self, reading: Reading, redirect: Redirect) -> Iterator[Block]:
+    def _pulls(self, reading: Reading, redirect: Redirect, by_location: bool) -> Iterator[Block]:
         lane, shard = reading.lane, reading.span.file
-        items = self.shards.open(shard, redirect, by_location=reading.deal is None)
+        items = self.shards.open(shard, redirect, by_location)
         for number in itertools.count():
             with nullcontext() if self.pure else seeded(derive_seed(lane.seed, lane.key, shard, number)):
                 block = _pull_rows(items, SIZES.piece if self.pure else math.inf)

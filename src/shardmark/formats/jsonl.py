@@ -1,4 +1,4 @@
-"""JSON Lines. A plain file is cut at line starts; a compressed one is dealt whole or by stride.
+"""JSON Lines. A plain file is cut at line starts; a compressed one is read from its top.
 
 Each line is parsed and cast by itself, so no value depends on where reading began.
 """
@@ -17,7 +17,6 @@ import numpy as np
 from datasets import Features
 from numpy.typing import NDArray
 
-from shardmark.checkpoint.cursor import Count, Cursor, require
 from shardmark.errors import DataError, FetchError, summary
 from shardmark.formats import lines
 from shardmark.formats.reader import (
@@ -29,20 +28,16 @@ from shardmark.formats.reader import (
     Profile,
     Reader,
     Reading,
-    RowNumber,
     StreamFiles,
-    UnreadableFile,
 )
-from shardmark.formats.sequential import Chunk, Stride
 from shardmark.order.deal import Span
 from shardmark.order.sizes import SIZES
-from shardmark.pipeline.block import Block, Row, no_rows
+from shardmark.pipeline.block import Block, Row, Skip, no_rows
 from shardmark.pipeline.features import Caster
 from shardmark.pipeline.lane import Lane
-from shardmark.pipeline.node import Blocks
 from shardmark.pipeline.origins import Address
 from shardmark.storage.compression import CODECS, SAMPLE_BYTES, estimate_size, read_head
-from shardmark.storage.fetch import REQUEST_BYTES, stream_range
+from shardmark.storage.fetch import REQUEST_BYTES, read_range, stream_range
 from shardmark.storage.retry import Retrier
 
 QUICK_LOCAL_BYTES = 64 << 20
@@ -55,18 +50,13 @@ _decode = msgspec.json.Decoder(dict).decode
 _LINE_BASED_NAME = re.compile(r"\.(jsonl|ndjson)\b")
 
 
-class LineCursor(Cursor, frozen=True):
-    """In a plain file. In any other, the cursor is the number of the next row."""
+class JsonLinesReader(Reader):
+    """Files that turn out to hold a JSON array or indented objects are left to the fallback.
 
-    offset: Count  # of the next line
-    row: Count  # its number, counted from the span's first
-
-
-class JsonLinesReader(Reader[LineCursor | int]):
-    """Files that turn out to hold a JSON array or indented objects are left to the fallback."""
+    ``Bounds`` are bytes in a plain file, and numbers of lines or rows in any other.
+    """
 
     kind = "json"
-    cursor_type = LineCursor | RowNumber
 
     def __init__(self, stream: StreamFiles) -> None:
         super().__init__(stream.listing, stream.policy)
@@ -77,7 +67,7 @@ class JsonLinesReader(Reader[LineCursor | int]):
         self._piece_bytes = SIZES.piece  # of a plain file
         self._casters: dict[tuple[str, ...], Caster] = {}  # by the columns that are wanted
         self._line_based: dict[int, bool] = {}
-        self._line_ends: dict[int, dict[int, int]] = {}  # for each file, how many lie in front of some offsets
+        self._line_ends: dict[int, dict[int, int]] = {}  # for each file, how many lie before some bytes
 
     @classmethod
     def create(cls, stream: StreamFiles) -> "JsonLinesReader | None":
@@ -109,13 +99,15 @@ class JsonLinesReader(Reader[LineCursor | int]):
             self._piece_bytes = min(SIZES.piece, max(SIZES.least_piece, 2 * lines.CHUNK_LINES * line_bytes))
 
     def _infer_features(self, lane: Lane) -> None:
-        """datasets 4 leaves the features unknown. Infer them once, as later releases do, from its first rows."""
+        """datasets 4 leaves the features unknown. Infer them once from the first rows, as its later releases do."""
         if self._features is not None or self._has_inferred or self.access() == "replaying":
             return
         first = next((number for number, file in enumerate(self.files) if file.size), 0)
         try:
-            block, _ = next(self._fallback.read(self.reading(lane, Span(first)), None), (None, None))
-        except UnreadableFile:  # a bad line: the rows stay as they are parsed
+            block = next(self._fallback.shard_blocks(self.reading(lane, Span(first))), None)
+        except FetchError:
+            raise
+        except DataError:  # a bad line: the rows stay as they are parsed
             block = None
         if block and block.table is not None:
             self._features = Features.from_arrow_schema(block.table.schema)
@@ -126,15 +118,18 @@ class JsonLinesReader(Reader[LineCursor | int]):
         return max(0, min(size, bounds.stop or size) - bounds.start) if self._seeks(file) else size
 
     def find(self, reading: Reading, rows: int) -> tuple[int, int | None]:
-        seen, line = super().find(reading, rows)
-        if line is None or not self._seeks(reading.span.file):
-            return seen, line
-        file = self.files[reading.span.file]
-        for piece in lines.read_plain(file, 0, file.size, reading.retrier):
-            if line < len(piece.lines):
-                return seen, piece.start + sum(map(len, piece.lines[:line]))
-            line -= len(piece.lines)
-        raise FetchError("it has changed while it was read", file.name)
+        if not self._has_lines(reading.span.file, reading.retrier):
+            return self._fallback.find(reading, rows)
+        return super().find(reading, rows)
+
+    def offset_of(self, reading: Reading, address: Address) -> int:
+        if not self._seeks(address.file):
+            return address.row
+        # The piece's first line follows the first line end from the byte in front of its anchor on.
+        start = max(0, address.anchor - 1)
+        lines_in_front = address.row + 1 if address.anchor else address.row
+        data = read_range(self.files[address.file], start, address.anchor + self._piece_bytes, reading.retrier)
+        return start + sum(map(len, lines.split_lines(data)[:lines_in_front]))
 
     def row_number(self, address: Address, quickly: bool = False) -> int | None:
         """Lines in front of a seek are counted only when someone asks, and then once."""
@@ -151,51 +146,6 @@ class JsonLinesReader(Reader[LineCursor | int]):
             start += len(data)
         return counted[stop] + 1 + address.row
 
-    def read(self, reading: Reading, cursor: LineCursor | int | None) -> Blocks[LineCursor | int]:
-        if isinstance(cursor, LineCursor):
-            return self._read_plain(reading, cursor)
-        return self._read_any(reading, cursor, Stride(reading, cursor, partial(self._chunks, reading)))
-
-    def _chunks(self, reading: Reading) -> Iterator[Chunk[lines.Lines]]:
-        file = self.files[reading.span.file]
-        return lines.read_compressed(file, reading.open(file), exact=False)
-
-    def _read_any(self, reading: Reading, row: int | None, stride: Stride) -> Blocks[LineCursor | int]:
-        if not self._has_lines(reading.span.file, reading.retrier):
-            yield from self._fallback.read(reading, row)
-        elif self.files[reading.span.file].codec:
-            yield from self._read_compressed(reading, stride)
-        else:
-            require(row is None, "the cursor of a plain file has no offset")
-            yield from self._read_plain(reading, None)
-
-    def _read_plain(self, reading: Reading, cursor: LineCursor | None) -> Blocks[LineCursor]:
-        file = self.files[reading.span.file]
-        anchor, stop = self._byte_range(reading)
-        offset, row = (cursor.offset, cursor.row) if cursor else (anchor, 0)
-        require(not file.codec and anchor + row <= offset <= max(anchor, file.size), "a cursor lies outside its file")
-        code = reading.first_code(anchor)
-        try:
-            for piece in lines.read_plain(file, offset, stop, reading.retrier):
-                block = self._load(reading, piece.lines, code + row, piece.start, None)
-                row += len(piece.lines)
-                yield block, LineCursor(piece.stop, row)
-        except lines.LineTooLong as error:
-            raise UnreadableFile(reading.lane.error(str(error), code + row), counts=True) from None
-
-    def _read_compressed(self, reading: Reading, stride: Stride) -> Blocks[int]:
-        picks = stride.pick()
-        while True:
-            try:
-                chunk, indices = next(picks)
-            except StopIteration:
-                return
-            except FetchError:
-                raise
-            except DataError as error:
-                raise UnreadableFile(error, stride.counts_faults) from None
-            yield self._load(reading, chunk.payload, reading.first_code() + chunk.first, None, indices), chunk.stop
-
     def profile(self, file: int) -> Profile | None:
         return None if self.access() == "seeking" else super().profile(file)
 
@@ -203,43 +153,48 @@ class JsonLinesReader(Reader[LineCursor | int]):
         number = reading.span.file
         if self._seeks(number, reading.retrier):
             yield from self._plain_pieces(reading, start)
-        elif reading.span.cut(1):  # it is cut only if it is among plain files, and then one span reads it whole
+        elif reading.span.cut(1):  # among plain files it may have been cut like them, and one span reads it whole
             whole = replace(reading, span=Span(number))
             is_ours = self._has_lines(number, reading.retrier)
             yield from self._compressed_pieces(whole) if is_ours else self._fallback.pieces(whole, start)
 
     def _plain_pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
-        """A piece holds the lines that begin in one of so many equal byte ranges."""
+        """The span is cut into equal byte ranges, and a piece holds the lines that begin in one of them."""
+        file = self.files[reading.span.file]
         first, stop = self._byte_range(reading)
         count = -(-(stop - first) // self._piece_bytes)
         for index in range(start * count // FULL, count):
             anchor, end = (first + (stop - first) * edge // count for edge in (index, index + 1))
             code = reading.first_code(anchor)
-            found, skips = lines.LineRange([], end, end), []
+            too_long = None
             try:
-                for each in lines.read_plain(self.files[reading.span.file], anchor, end, reading.retrier):
-                    found = each
+                first_byte, data = lines.read_plain(file, anchor, end, reading.retrier)
             except lines.LineTooLong as error:
-                too_long = reading.lane.error(str(error), code + len(found.lines))
-                skips.append(self.policy.reject(too_long, reading.lane.branch))
-            load = partial(self._load, reading, found.lines, code, found.start)
-            begins, ends = index * FULL // count, (index + 1) * FULL // count
-            yield FilePiece(begins, ends, len(found.lines), found.stop - found.start, load, tuple(skips))
+                too_long = str(error)
+                first_byte, data = lines.read_plain(file, anchor, error.start, reading.retrier)
+            found, nbytes = lines.split_lines(data), len(data)
+            del data  # or each open place would hold its piece twice
+            skips: tuple[Skip, ...] = ()
+            if too_long:
+                skips = (self.policy.reject(reading.lane.error(too_long, code + len(found)), reading.lane.branch),)
+            load = partial(self._load, reading, found, code, first_byte)
+            yield FilePiece(index * FULL // count, (index + 1) * FULL // count, len(found), nbytes, load, skips)
 
     def _compressed_pieces(self, reading: Reading) -> Iterator[FilePiece]:
         file, bounds = self.files[reading.span.file], reading.bounds
         raw = reading.open(file)
         size = max(1, estimate_size(file, raw.read(SAMPLE_BYTES)))
         raw.seek(0)  # within the first request, which is still held
-        done = begin = 0
+        done = begin = row = 0
         try:
-            for chunk in lines.read_compressed(file, raw, exact=True, is_fine=not self.is_small()):
-                done += chunk.nbytes
+            for found in lines.read_compressed(file, raw, is_fine=not self.is_small()):
+                nbytes = sum(map(len, found))
+                done += nbytes
                 end = max(begin + 1, done * FULL // size)
-                load = partial(self._load, reading, chunk.payload, reading.first_code() + chunk.first, None)
-                yield FilePiece(begin, end, chunk.stop - chunk.first, chunk.nbytes, load).within(bounds, chunk.first)
-                begin = end
-                if bounds.stop is not None and chunk.stop >= bounds.stop:
+                load = partial(self._load, reading, found, reading.first_code() + row, None)
+                yield FilePiece(begin, end, len(found), nbytes, load).within(bounds, row)
+                begin, row = end, row + len(found)
+                if bounds.stop is not None and row >= bounds.stop:
                     return
         except FetchError:
             raise
@@ -256,7 +211,7 @@ class JsonLinesReader(Reader[LineCursor | int]):
     ) -> Block:
         """Some of these lines as rows. ``first_byte`` is where the lines begin, if the file is plain."""
         picked: Sequence[int] = range(len(found)) if indices is None else indices.tolist()
-        if b"\n" in found or b"\r\n" in found:  # of which a small file can have millions
+        if b"\n" in found or b"\r\n" in found:  # blank lines, of which a small file can have millions
             picked = [index for index in picked if found[index] not in (b"\n", b"\r\n")]
         caster = self._caster(reading.lane.wants)
         cast = caster.rows if caster else list
@@ -300,7 +255,8 @@ class JsonLinesReader(Reader[LineCursor | int]):
     def _has_lines(self, number: int, retrier: Retrier) -> bool:
         if number not in self._line_based:
             file = self.files[number]
-            # The name saves a request. But datasets infers no features from an array, so then the first file is read.
+            # A remote file named .jsonl is believed, which saves a request. But unknown features suggest that datasets
+            # found an array, from which it infers none. Then the first file is looked at, and stands for the others.
             is_named = file.protocol and _LINE_BASED_NAME.search(file.name)
             is_trusted = not file.size or (
                 is_named and (self._has_features or (number and self._has_lines(0, retrier)))

@@ -4,12 +4,11 @@ import io
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 
 from shardmark.errors import DataError, summary
-from shardmark.formats.sequential import Chunk
 from shardmark.order.sizes import SIZES
 from shardmark.storage.compression import CODECS, CORRUPT_STREAM
 from shardmark.storage.fetch import REQUEST_BYTES, read_range
@@ -18,10 +17,13 @@ from shardmark.storage.retry import Retrier
 
 MAX_ROW_BYTES = 256 << 20
 CHUNK_LINES = 2048
-_STEP_BYTES = 128 << 10  # decompressed at a time, or a fine chunk. At most that is lost in front of a fault.
+_STEP_BYTES = 128 << 10  # are decompressed at a time, so at most this much is lost in front of a fault
 
 
 class LineTooLong(Exception):
+    def __init__(self, start: int = 0) -> None:
+        self.start = start  # the byte at which the line begins, if ``read_plain`` found it
+
     def __str__(self) -> str:
         return f"a line is longer than the limit of {MAX_ROW_BYTES >> 20} MB"
 
@@ -30,49 +32,36 @@ Lines = list[bytes]
 """Each with its line end. The last of a file may have none."""
 
 
-class LineRange(NamedTuple):
-    """Whole lines, and the bytes of the file that they take up."""
-
-    lines: Lines
-    start: int
-    stop: int
-
-
 def count_line_ends(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
 
 def split_lines(data: bytes) -> Lines:
-    return io.BytesIO(data).readlines()  # several times faster than split, and it keeps the interpreter's lock
+    return io.BytesIO(data).readlines()  # several times faster than bytes.split, and it does not release the GIL
 
 
-def read_plain(file: File, start: int, stop: int, retrier: Retrier) -> Iterator[LineRange]:
-    """The lines that begin within a byte range, a piece at a time."""
-    while start < stop:
-        end = min(stop, start + SIZES.piece)
-        base = max(0, start - 1)  # the byte in front tells whether a line begins at the start
-        spare = max(256, (end - start) >> 7)  # most often enough to finish the last line
-        data = read_range(file, base, end + spare, retrier)
-        last_byte = end - base - 1
-        first = data.find(b"\n", 0, last_byte) + 1 if start else 0
-        if start and not first:  # all of it continues an earlier line
-            start = end
-            continue
-        last = data.find(b"\n", last_byte) + 1
-        if not last:
-            last_line = data.rfind(b"\n") + 1
-            rest = _rest_of_line(file, base + len(data), base + last_line + MAX_ROW_BYTES, retrier)
-            if rest is None:
-                yield LineRange(split_lines(data[first:last_line]), base + first, base + last_line)
-                raise LineTooLong
-            data += rest
-            last = len(data)
-        yield LineRange(split_lines(data[first:last]), base + first, base + last)
-        start = base + last
+def read_plain(file: File, start: int, stop: int, retrier: Retrier) -> tuple[int, bytes]:
+    """The lines that begin within a byte range: the byte at which the first begins, and all of them in one string."""
+    if start >= stop:
+        return stop, b""
+    base = max(0, start - 1)  # the byte in front tells whether a line begins at the start
+    spare = max(256, (stop - start) >> 7)  # most often enough to finish the last line
+    data = read_range(file, base, stop + spare, retrier)
+    last_byte = stop - base - 1
+    first = data.find(b"\n", 0, last_byte) + 1 if start else 0
+    if start and not first:  # all of the range continues an earlier line
+        return stop, b""
+    if last := data.find(b"\n", last_byte) + 1:
+        return base + first, data[first:last]
+    last_line_start = base + data.rfind(b"\n") + 1
+    rest = _rest_of_line(file, base + len(data), last_line_start + MAX_ROW_BYTES, retrier)
+    if rest is None:
+        raise LineTooLong(last_line_start)
+    return base + first, data[first:] + rest
 
 
 def _rest_of_line(file: File, start: int, limit: int, retrier: Retrier) -> bytes | None:
-    """With its line end, or None if that lies beyond the offset ``limit``."""
+    """The bytes from ``start`` to the next line end, inclusive. None if that lies beyond the byte ``limit``."""
     parts = []
     step = 4096
     while start < file.size:
@@ -87,15 +76,15 @@ def _rest_of_line(file: File, start: int, limit: int, retrier: Retrier) -> bytes
     return b"".join(parts) if start <= limit else None
 
 
-def read_compressed(file: File, raw: BinaryIO, exact: bool, is_fine: bool = False) -> Iterator[Chunk[Lines]]:
-    """All lines. Those in front of a fault come first, and then the error.
+def read_compressed(file: File, raw: BinaryIO, is_fine: bool) -> Iterator[Lines]:
+    """All lines, in chunks, which are smaller if ``is_fine``. Those in front of a fault come first, and then the error.
 
-    An ``exact`` chunk ends with the line that fills it, so it is the same whichever library decompresses.
+    A chunk ends with the line that fills it, so the chunks are the same whichever library decompresses.
     """
-    rows, pending = 0, _PendingLines(exact, is_fine)
+    rows, pending = 0, _PendingLines(is_fine)
     try:
         for found in _whole_lines(file, raw, pending, SIZES.stream_piece if is_fine else _STEP_BYTES):
-            yield Chunk(rows, len(found), sum(map(len, found)), found)
+            yield found
             rows += len(found)
     except LineTooLong as error:
         raise DataError(str(error), file.name, rows) from None
@@ -115,19 +104,18 @@ def _whole_lines(file: File, raw: BinaryIO, pending: "_PendingLines", step_bytes
 
 
 class _PendingLines:
-    """Gathers lines up to a chunk."""
+    """Holds decompressed lines until they fill a chunk."""
 
-    def __init__(self, exact: bool, is_fine: bool) -> None:
+    def __init__(self, is_fine: bool) -> None:
         self.ended: Lines = []
-        self.open_line: list[bytes] = []  # its parts so far
-        self._exact = exact
+        self.open_line: list[bytes] = []  # the parts of the line whose end has not come yet
         self._chunk_bytes = SIZES.stream_piece if is_fine else SIZES.piece
         self._most_lines = CHUNK_LINES if is_fine else 32 * CHUNK_LINES
         self._open_bytes = 0
-        self._size = 0  # of both
+        self._size = 0  # the bytes of the ended lines and the open one
 
     def add(self, part: bytes) -> list[Lines]:
-        """The chunks that a part fills."""
+        """Take in more decompressed bytes, and return the chunks that are now full."""
         if self._open_bytes + len(part) > MAX_ROW_BYTES and b"\n" not in part[: MAX_ROW_BYTES - self._open_bytes + 1]:
             raise LineTooLong
         found = split_lines(part)
@@ -145,13 +133,10 @@ class _PendingLines:
         chunks, start = [], 0
         while self._size >= self._chunk_bytes or len(self.ended) - start >= self._most_lines:
             chunk = self.ended[start : start + self._most_lines]
-            if self._exact:
-                filling = bisect_left(list(accumulate(map(len, chunk))), self._chunk_bytes)
-                if filling == len(chunk) < self._most_lines:  # the line that will fill it is still open
-                    break
-                del chunk[filling + 1 :]
-            if not chunk:
+            filling = bisect_left(list(accumulate(map(len, chunk))), self._chunk_bytes)
+            if filling == len(chunk) < self._most_lines:  # the line that will fill it is still open
                 break
+            del chunk[filling + 1 :]
             chunks.append(chunk)
             start += len(chunk)
             self._size -= sum(map(len, chunk))

@@ -7,12 +7,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmark.formats.reader import FULL, Access, AnyReader, Bounds, FilePiece, Profile, Reader, Reading
+from shardmark.formats.reader import FULL, Access, Bounds, FilePiece, Profile, Reader, Reading
 from shardmark.order.seeds import digest
 from shardmark.order.sizes import SIZES
 from shardmark.pipeline import origins
 from shardmark.pipeline.block import Block, Data, content_bytes
-from shardmark.pipeline.node import Blocks
 
 _MEASURED_ROWS = 64
 _MOST_PIECE_ROWS = 4096
@@ -33,13 +32,17 @@ class RowList(Protocol):
 
 
 def identify(rows: RowList) -> dict[str, str]:
+    """What a state keeps, to notice that it is loaded with another list."""
     return {"rows": str(len(rows)), "contents": digest(rows.identity())}
 
 
-class ListReader(Reader[int]):
-    """To the layout the list is one file, which can be cut anywhere. In origins, each row is a file."""
+class ListReader(Reader):
+    """The list is dealt to lanes as one file that can be cut anywhere.
 
-    def __init__(self, rows: RowList, fallback: AnyReader) -> None:
+    In an origin, though, a row's number takes the place of the file's, so that an image can be named by its own path.
+    """
+
+    def __init__(self, rows: RowList, fallback: Reader) -> None:
         super().__init__(fallback.listing, fallback.policy)
         self.kind = rows.kind
         self._rows = rows
@@ -49,7 +52,7 @@ class ListReader(Reader[int]):
         return "seeking"
 
     def sizes(self) -> list[int]:
-        if not self._row_bytes:  # paths do not count, since moved data must keep its order
+        if not self._row_bytes:  # a folder's rows are not measured, or moving it would change the order
             first = self._rows.rows(0, _MEASURED_ROWS)
             is_folder = len(first) and self._rows.file_of(0)
             self._row_bytes = 1024 if is_folder else 1 + content_bytes(Block(first, [])) // max(1, len(first))
@@ -66,10 +69,6 @@ class ListReader(Reader[int]):
 
     def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
         return len(self._rows)
-
-    def read(self, reading: Reading, cursor: int | None) -> Blocks[int]:
-        """Only for a look at the first rows."""
-        return ((piece.load(None), piece.stop) for piece in self.pieces(reading, 0))
 
     def pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
         own = reading.span.cut(len(self._rows))

@@ -1,17 +1,15 @@
-"""Parquet: a span snaps to row groups, or to rows where groups are too few. The cursor is a row of the file."""
+"""Parquet: a span is rounded to whole row groups, which the footer lets us fetch directly."""
 
 import re
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, starmap
+from itertools import starmap
 from typing import Any
 
-import numpy as np
 import pyarrow.parquet as pq
 
-from shardmark.checkpoint.cursor import require
 from shardmark.errors import DataError, summary
 from shardmark.formats.parquet_footers import CORRUPT, Footer, Footers
 from shardmark.formats.parquet_groups import GroupDecoder, GroupRows, Selection
@@ -27,19 +25,17 @@ from shardmark.formats.reader import (
     Reader,
     Reading,
     StreamFiles,
-    UnreadableFile,
 )
-from shardmark.order.seeds import derive_seed, digest, permutation
+from shardmark.order.seeds import digest
 from shardmark.order.sizes import SIZES
 from shardmark.pipeline.block import Block, no_rows
-from shardmark.pipeline.node import Blocks
 from shardmark.storage.files import Location
 from shardmark.storage.retry import Retrier
 
-_USUAL_PLACES = 64  # that a process has open
+_USUAL_PLACES = 64  # about how many places a process has open at once
 
 
-class ParquetReader(Reader[int]):
+class ParquetReader(Reader):
     kind = "parquet"
 
     def __init__(self, stream: StreamFiles) -> None:
@@ -75,7 +71,7 @@ class ParquetReader(Reader[int]):
         return lines
 
     def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
-        """The largest file's footer stands for all. This only steers the balance."""
+        """An estimate from the largest file's footer. If it is off, lanes are less even, but no row is lost."""
         largest = weights.index(max(weights))
         try:
             groups = len(self._groups(largest, bounds[largest], self.retrier())) if weights[largest] else 0
@@ -99,18 +95,6 @@ class ParquetReader(Reader[int]):
             seen += group.size
         return seen, None
 
-    def read(self, reading: Reading, cursor: int | None) -> Blocks[int]:
-        row = cursor or 0
-        try:
-            footer = self._footer(reading)
-        except _BadFooter as error:
-            raise UnreadableFile(error, counts=not reading.span.low) from None
-        own = self._own_rows(reading)
-        require(row <= max((group.stop for group in own), default=0), "a cursor lies beyond its part of a file")
-        left = [group._replace(start=max(group.start, row)) for group in own if group.stop > row]
-        if left:
-            yield from self._decoder(reading, footer).blocks(left)
-
     def footprint(self, file: int) -> Footprint:
         try:
             footer = self._footers.get(self.files[file], self.retrier())
@@ -118,7 +102,8 @@ class ParquetReader(Reader[int]):
             of_rows = footprint(max(groups, key=decoded_bytes))
         except CORRUPT:
             return super().footprint(file)
-        footer_bytes = footer.nbytes * min(len(self.files), _USUAL_PLACES) // _USUAL_PLACES  # a file's places share it
+        # The places of one file share its footer, so with few files each place bears only a part of one.
+        footer_bytes = footer.nbytes * min(len(self.files), _USUAL_PLACES) // _USUAL_PLACES
         return of_rows._replace(place_bytes=of_rows.place_bytes + SIZES.scaled(footer_bytes))
 
     def profile(self, file: int) -> Profile | None:
@@ -153,7 +138,10 @@ class ParquetReader(Reader[int]):
             done = after
 
     def _footer(self, reading: Reading) -> Footer:
-        """Lanes that share a file fetch it once. Hold it, or a large one may leave the cache between two uses."""
+        """Lanes that share a file fetch its footer once.
+
+        The caller must keep the result while it reads, or a large footer may leave the cache and be fetched again.
+        """
         file = reading.span.file
         once = reading.lane.context.share((id(self), file), _Once)
         try:
@@ -168,28 +156,7 @@ class ParquetReader(Reader[int]):
     def _own_rows(self, reading: Reading) -> list[GroupRows]:
         span = reading.span
         groups = self._groups(span.file, reading.bounds, reading.retrier)
-        if span.splits_units(len(groups)):
-            return self._split_groups(reading, groups)
         return [groups[i] for i in span.cut(len(groups))]
-
-    def _split_groups(self, reading: Reading, groups: list[GroupRows]) -> list[GroupRows]:
-        """The span's share of the rows, wherever the groups end."""
-        span, lane = reading.span, reading.lane
-        metadata = self._footers.get(self.files[span.file], reading.retrier).metadata
-        firsts = [0, *accumulate(group.size for group in groups)]
-        rows = span.cut(firsts[-1])
-        own = []
-        for group, first in zip(groups, firsts):
-            low, high = max(0, rows.start - first), min(group.size, rows.stop - first)
-            if low >= high:
-                continue
-            if lane.shuffling and metadata.row_group(group.number).total_byte_size <= SIZES.whole_group:
-                # It is decoded whole in any case, so take rows from all over it: small data is shuffled fully.
-                order = permutation(group.size, derive_seed(lane.shuffling.seed, lane.key, span.file, group.number))
-                own.append(group._replace(picks=np.sort(order[low:high]) + group.start))
-            else:
-                own.append(GroupRows(group.number, group.start + low, group.start + high))
-        return own
 
     def _groups(self, file: int, bounds: Bounds, retrier: Retrier) -> list[GroupRows]:
         """The rows of each group that are within bounds."""
@@ -205,6 +172,8 @@ class _BadFooter(DataError):
 
 
 class _Once:
+    """A lock in an object of its own, since the context shares only what it can refer to weakly."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
 

@@ -34,7 +34,7 @@ class Footer:
 
 
 class Footers:
-    """Threads share it without a lock. At worst, a footer is fetched twice."""
+    """The cache of footers. Threads share it without a lock. At worst, a footer is fetched twice."""
 
     def __init__(self, condition: Any) -> None:
         self._condition = condition

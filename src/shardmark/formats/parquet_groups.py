@@ -12,11 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from shardmark.errors import DataError, FetchError, summary
 from shardmark.formats import parquet_sizes
-from shardmark.formats.compact import in_parts
 from shardmark.formats.parquet_footers import CORRUPT, Footer
 from shardmark.formats.parquet_sizes import STREAM_BUFFER_BYTES
 from shardmark.formats.reader import Reading
@@ -49,7 +47,6 @@ class GroupRows(NamedTuple):
     number: int
     start: int
     stop: int
-    picks: NDArray[np.intp] | None = None  # of those rows, if not all
 
     @property
     def size(self) -> int:
@@ -58,7 +55,6 @@ class GroupRows(NamedTuple):
 
 class GroupDecoder:
     def __init__(self, file: File, footer: Footer, selection: Selection, reading: Reading, policy: FaultPolicy) -> None:
-        self._sizes_by_all_columns = reading.deal is None  # order 2, in which a block's edges are part of the order
         self._file = file
         self._verifies_pages = selection.verifies_pages
         self._footer = footer
@@ -77,7 +73,7 @@ class GroupDecoder:
         leaves = range(footer.metadata.num_columns)  # a nested column is stored as several
         self._leaves = [leaf for leaf in leaves if f"{schema.column(leaf).path}.".startswith(prefixes)]
         arrow_schema = schema.to_arrow_schema()
-        self._texts = {  # by leaf, the columns that may stay compact
+        self._texts = {  # the text columns that may be kept as dictionaries, by the number of their leaf
             leaf: name
             for leaf in self._leaves
             if (name := schema.column(leaf).path) in self._columns
@@ -85,12 +81,6 @@ class GroupDecoder:
             and arrow_schema.field(name).type in (pa.string(), pa.binary())
             and self._caster.features.type.field(name).type == arrow_schema.field(name).type
         }
-
-    def blocks(self, groups: list[GroupRows]) -> Blocks[int]:
-        for batch in self.batches(groups):
-            for block, row in self.decode(batch):
-                for part, count in in_parts(block):
-                    yield part, row if count == len(block) else self._row_of(block, count)
 
     def batches(self, groups: list[GroupRows]) -> Iterator[list[GroupRows]]:
         """Small groups are fetched together. A large one stays alone."""
@@ -104,7 +94,7 @@ class GroupDecoder:
                 pending, nbytes = [], 0
 
     def decode(self, batch: list[GroupRows]) -> Blocks[int]:
-        """One block, or many for a large group. Each comes with the row after it."""
+        """A batch as one block, or a large group as many. Each comes with the number of the row after it."""
         last = batch[-1]
         if self.decoded_bytes(last) <= SIZES.whole_group + SIZES.piece:
             yield self._decode_together(batch), last.stop
@@ -115,15 +105,8 @@ class GroupDecoder:
         yield from blocks
 
     def decoded_bytes(self, group: GroupRows) -> int:
-        chunks = self._footer.metadata.row_group(group.number)
-        if self._sizes_by_all_columns:
-            return parquet_sizes.decoded_bytes(chunks)
-        return sum(chunks.column(leaf).total_uncompressed_size for leaf in self._leaves)
-
-    def _row_of(self, block: Block, index: int) -> int:
-        code = block.tags[index]
-        assert isinstance(code, int)
-        return code - self._reading.first_code()
+        """It counts all columns, wanted or not, since it decides the edges of pieces and so the order."""
+        return parquet_sizes.decoded_bytes(self._footer.metadata.row_group(group.number))
 
     def _compact(self, groups: list[GroupRows]) -> list[str]:
         """The columns to read as dictionaries."""
@@ -178,7 +161,7 @@ class GroupDecoder:
             for batch in self._batches(raw, group, compact, streams):
                 start, stop = max(row, group.start), min(row + len(batch), group.stop)
                 if start < stop:
-                    yield self._block(batch[start - row : stop - row], start, group.picks, compact), stop
+                    yield self._block(batch[start - row : stop - row], start, compact), stop
                 row += len(batch)
                 if row >= group.stop:
                     return
@@ -200,31 +183,24 @@ class GroupDecoder:
         )
         yield from file.iter_batches(min(rows, _MAX_BATCH_ROWS), [group.number], self._columns, use_threads=False)
 
-    def _block(
-        self, batch: pa.RecordBatch, first_row: int, picks: NDArray[np.intp] | None, compact: list[str]
-    ) -> Block:
+    def _block(self, batch: pa.RecordBatch, first_row: int, compact: list[str]) -> Block:
         # A copy of the exact size. The decoder's buffers grow by doubling, and would keep half as much again in use.
         table = pa.Table.from_batches([pa.concat_batches([batch]) if batch.num_columns else batch])
-        numbers = np.arange(first_row, first_row + len(batch))
         code = self._reading.first_code()
         block = Block(self._caster.table(table, compact), list(range(code + first_row, code + first_row + len(batch))))
         block.features = self._caster.features
-        if self._condition is not None:
-            tested = table.select(self._tested)
-            numbers = (
-                tested.append_column(_ROW_NUMBERS, pa.array(numbers)).filter(self._condition)[_ROW_NUMBERS].to_numpy()
-            )
-        if picks is not None:
-            numbers = np.intersect1d(numbers, picks, assume_unique=True)
-        return block if len(numbers) == len(block) else block.pick(numbers - first_row)
+        if self._condition is None:
+            return block
+        tested = table.select(self._tested).append_column(_ROW_NUMBERS, pa.array(np.arange(len(batch))))
+        kept = tested.filter(self._condition)[_ROW_NUMBERS].to_numpy()
+        return block if len(kept) == len(block) else block.pick(kept)
 
     def _reject(self, group: GroupRows, row: int, error: BaseException) -> Block:
-        """The group is lost from this row on."""
+        """Raise for a group that is unreadable from this row on, or return a block that skips those rows."""
         if isinstance(error, MemoryError) or getattr(error, "errno", None):
             raise FetchError(f"cannot be read: {summary(error)}", self._file.name, row) from None
-        lost = group.stop - row if group.picks is None else int((group.picks >= row).sum())
         fault = DataError(f"row group {group.number} is unreadable: {summary(error)}", self._file.name, row)
-        return no_rows(self._policy.reject(fault, self._reading.lane.branch, lost))
+        return no_rows(self._policy.reject(fault, self._reading.lane.branch, rows=group.stop - row))
 
 
 def _columns_tested_by(condition: Any, schema: pa.Schema, candidates: list[str]) -> list[str]:
@@ -249,7 +225,7 @@ def _columns_tested_by(condition: Any, schema: pa.Schema, candidates: list[str])
 
 
 def _all_at_once(blocks: Blocks[int]) -> Blocks[int]:
-    """Lets go of the decoder's copies of a page, and then of each block as it is used."""
+    """Decode all blocks first, so that the decoder's copies of huge pages are freed. Each block is freed once used."""
     waiting = deque(blocks)
     pa.default_memory_pool().release_unused()
     while waiting:

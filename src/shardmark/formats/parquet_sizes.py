@@ -13,14 +13,14 @@ _LEAST_VALUE_BYTES = 4  # once decoded, while a run of equal values is stored in
 
 
 def decoded_bytes(group: pq.RowGroupMetaData) -> int:
-    """With all columns, and those that repeat kept compact."""
+    """A group's size in memory with all its columns, where those whose values repeat are kept as dictionaries."""
     chunks = map(group.column, range(group.num_columns))
     stored = sum(max(chunk.total_uncompressed_size, _LEAST_VALUE_BYTES * chunk.num_values) for chunk in chunks)
     return max(1, int(stored + ROW_OVERHEAD_BYTES * group.num_rows))
 
 
 def has_huge_pages(group: pq.RowGroupMetaData) -> bool:
-    """Whether streaming it would hold more than all its rows do."""
+    """Whether decoding a group bit by bit would take more memory than all its rows do."""
     return _streaming_bytes(group) >= decoded_bytes(group)
 
 
@@ -39,13 +39,14 @@ def may_expand(chunk: pq.ColumnChunkMetaData) -> bool:
     if not chunk.has_dictionary_page or chunk.num_values * chunk.total_uncompressed_size <= SIZES.whole_group:
         return False
     reference_bytes = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
-    # So few rows are all put in the dictionary, even if none repeats. Their references then take ten bits each.
+    # In a group of up to 1,024 rows, the writer puts every value in the dictionary, even if none repeats. References
+    # then take ten bits each, so only shorter ones show that values repeat.
     bytes_a_reference = 1 if chunk.num_values <= _ROWS_BETWEEN_PAGE_CHECKS else 4
     return bool(reference_bytes < bytes_a_reference * chunk.num_values)
 
 
 def _streaming_bytes(group: pq.RowGroupMetaData) -> int:
-    """The footer does not give the size of pages, so this is a guess."""
+    """The memory for decoding a group bit by bit. The footer does not give the size of pages, so it is a guess."""
     share = min(1, _ROWS_BETWEEN_PAGE_CHECKS / max(1, group.num_rows))
     sizes = (group.column(leaf).total_uncompressed_size for leaf in range(group.num_columns))
     pages = sum(max(min(size, _PAGE_BYTES), size * share) for size in sizes)

@@ -1,4 +1,4 @@
-"""The protocol of file formats. A reader knows how to read a part of one file, and nothing about the order.
+"""The protocol of file formats. A reader turns a span of one file into pieces of rows, and knows nothing of the order.
 
 One reader serves all lanes and their threads. It may cache what it learns, if that never changes a row.
 """
@@ -6,40 +6,34 @@ One reader serves all lanes and their threads. It may cache what it learns, if t
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, BinaryIO, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, Literal, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmark.errors import DataError
-from shardmark.order.deal import Deal, Span
+from shardmark.formats.compact import in_parts
+from shardmark.order.deal import Span
 from shardmark.order.sizes import SIZES
 from shardmark.pipeline import origins
-from shardmark.pipeline.block import Block, Row, Skip, content_bytes, join, no_rows
+from shardmark.pipeline.block import Block, Row, Skip
 from shardmark.pipeline.lane import FaultPolicy, Lane
-from shardmark.pipeline.node import Blocks
-from shardmark.pipeline.stream import RowStream
-from shardmark.storage.compression import plain_size
 from shardmark.storage.files import File
 from shardmark.storage.listing import Listing
 from shardmark.storage.retry import Retrier
 
-C = TypeVar("C")
+if TYPE_CHECKING:
+    from shardmark.formats.fallback import FallbackReader
 
 ROW_OVERHEAD_BYTES = 128
-"""For a row's origin and its time. Short rows are mostly this."""
-_MEASURED_ROWS = 1024
+"""The memory that a row needs beside its values, for its origin and its time. It dominates for short rows."""
 
 Access = Literal["seeking", "decompressing", "replaying"]
 """How a resume gets to its place in a file."""
 
 RowNumber = Annotated[int, msgspec.Meta(ge=0, le=1 << 47)]
-"""The usual cursor of a reader: the next row of the file."""
-
-LOST = -1
-"""In place of a reader's cursor: the rest of the span could not be read."""
+"""A row or a byte of a file, within the limits that a saved cursor must keep to."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,10 @@ WHOLE_FILE = Bounds()
 
 
 class Offset(NamedTuple):
-    """Where a piece begins, in a format that cannot be entered just anywhere. Cursors keep it."""
+    """The byte and the row at which a piece begins.
+
+    CSV, tar and zip cannot be parsed from an arbitrary byte, so a cursor saves an offset for the resume to start from.
+    """
 
     byte: RowNumber = 0
     row: RowNumber = 0
@@ -75,15 +72,14 @@ class Reading:
     span: Span
     bounds: Bounds
     retrier: Retrier
-    deal: Deal | None  # that the span is from, if a ``Source`` deals for itself as in order 1
-    offset: Offset = FILE_START  # from which ``pieces`` may begin
+    offset: Offset = FILE_START  # a known start of a piece, so that the reader need not go back to the top
 
     def first_code(self, anchor: int = 0) -> int:
         """The origin of the file's first row, or of the first one after the byte ``anchor``. Later rows count on."""
         return origins.encode(origins.Address(self.lane.source, self.lane.passes, self.span.file, anchor, 0))
 
     def open(self, file: File) -> BinaryIO:
-        """For reading front to back, from wherever it is moved to."""
+        """Open a file with retries. It can seek, but is fetched ahead, and so is best read front to back."""
         return self.lane.context.streams.open(file, self.retrier)
 
     def warn_of_extra_fields(self, fields: Iterable[str]) -> None:
@@ -95,30 +91,54 @@ class Reading:
 
 
 FULL = 1 << 40
-"""All of a span, in the units of a piece's ``start`` and ``stop``."""
+"""Positions within a span run from 0 to this, whatever the span's size in bytes or rows."""
+
+Load = Callable[[NDArray[np.intp] | None], Block]
+"""Gives the rows of a piece that have these indices, in that order, or all its rows for None.
+
+It may parse them only now. It then leaves out those that are blank or bad, and the block has a skip for each bad one.
+"""
+
+
+def loader_of(block: Block) -> Load:
+    """The ``load`` of rows that are already parsed."""
+    return lambda indices: block if indices is None else block.pick(indices)
 
 
 class FilePiece(NamedTuple):
-    """Rows that are read together, and the part of their span that they take up. An estimate may pass ``FULL``.
+    """Rows that are read together. ``start`` and ``stop`` are the positions that they take up in their span.
 
-    A piece's rows and edges must depend on the file alone: not on where reading began, nor on the columns wanted.
+    Where a reader must estimate the length of a file, the last pieces may lie beyond ``FULL``. A piece's rows and edges
+    decide the order of a run. So they must depend on the file alone: not on where reading began, nor on the columns.
     """
 
     start: int
     stop: int
     rows: int
-    nbytes: int
-    load: Callable[[NDArray[np.intp] | None], Block]  # these rows in this order, or all; it may leave bad ones out
-    skips: tuple[Skip, ...] = ()  # of the piece as a whole
-    after: Offset = FILE_START  # of the next piece, or of an earlier one
+    nbytes: int  # roughly what it holds in memory
+    load: Load
+    skips: tuple[Skip, ...] = ()  # faults that were found before ``load``, such as a damaged row group
+    after: Offset = FILE_START  # where a resume can begin once these rows are out: at the next piece, or before it
 
     @classmethod
-    def of(cls, block: Block, start: int, stop: int) -> "FilePiece":
-        rows = replace(block, skips=())
-        return cls(start, stop, len(rows), rows.nbytes, lambda at: rows if at is None else rows.pick(at), block.skips)
+    def of(cls, block: Block, start: int, stop: int, after: Offset = FILE_START) -> "FilePiece":
+        """A piece of rows that are already parsed. The block's skips become the piece's."""
+        return cls(start, stop, 0, block.nbytes, loader_of(block), (), after).with_rows(block)
+
+    def with_rows(self, block: Block) -> "FilePiece":
+        """The same part of the span, with the rows and the skips of a block in place of its own.
+
+        It keeps ``nbytes``, since measuring rows that are dicts is slow.
+        """
+        return self._replace(rows=len(block), load=loader_of(replace(block, skips=())), skips=block.skips)
+
+    def load_with_skips(self) -> Block:
+        """All its rows, in a block that also carries the piece's own skips."""
+        block = self.load(None)
+        return replace(block, skips=block.skips + self.skips) if self.skips else block
 
     def within(self, bounds: Bounds, first_row: int) -> "FilePiece":
-        """Only those of its rows that are within bounds, given the number of its first."""
+        """The piece without its rows outside the bounds. ``first_row`` is the number of its first row in the file."""
         rows = range(first_row, first_row + self.rows)
         kept = range(max(rows.start, bounds.start), rows.stop if bounds.stop is None else min(rows.stop, bounds.stop))
         if kept == rows:
@@ -128,14 +148,17 @@ class FilePiece(NamedTuple):
 
 
 class Profile(NamedTuple):
-    """What a look at a file tells of its units."""
+    """The mean size of a file's units: the parts that are best read whole, such as row groups."""
 
     unit_bytes: float
     unit_rows: float | None  # if that is known
 
 
 class Footprint(NamedTuple):
-    """What reading a source takes up in memory. It steers order 2, so it must depend on the files alone."""
+    """What reading a source takes up in memory.
+
+    It decides how many places a lane keeps open, and so the order. It must therefore depend on the files alone.
+    """
 
     place_bytes: int  # for each open place
     piece_bytes: int  # for a piece that is read ahead
@@ -143,16 +166,8 @@ class Footprint(NamedTuple):
     row_bytes: float | None = None  # if that is known without reading rows
 
 
-class UnreadableFile(Exception):
-    """The rest of a file is lost. Of the lanes that share the file, one must say that it ``counts`` the fault."""
-
-    def __init__(self, error: DataError, counts: bool) -> None:
-        self.error = error
-        self.counts = counts
-
-
 class Builder(Protocol):
-    """What a reader may leave to datasets, so that the values are the same."""
+    """The steps that a reader leaves to datasets' own builder, so that its values are those that datasets gives."""
 
     def cast(self, table: pa.Table) -> pa.Table: ...
 
@@ -160,7 +175,7 @@ class Builder(Protocol):
         """The row that some members of a WebDataset shard make."""
 
     def read_url(self, file: int, url: str) -> Iterator[pa.Table]:
-        """The rows at a URL, read with the options that a file has."""
+        """The rows at a URL, parsed with the same options as the file of this number."""
 
 
 @dataclass(frozen=True)
@@ -173,7 +188,7 @@ class StreamFiles:
     config: Any  # the builder's, which has the options of ``load_dataset`` as attributes
     arguments: Mapping[str, Any]  # the builder's lists, with an entry for each location
     policy: FaultPolicy
-    fallback: "AnyReader"  # reads the same files through datasets
+    fallback: "FallbackReader"  # reads the same files through datasets
     builder: "Builder"
 
     @property
@@ -181,15 +196,12 @@ class StreamFiles:
         return {location.codec for location in self.listing.locations}
 
 
-class Reader(ABC, Generic[C]):
-    """A format, whose cursors are of type ``C``."""
+class Reader(ABC):
+    """A file format. It must implement ``pieces`` and ``access``. The defaults of the rest treat a file as one unit."""
 
-    kind: str  # for the fingerprint
-    cursor_type: Any = RowNumber  # ``C`` again, for validation
+    kind: str  # its name in plans, fingerprints and ``explain()``
     pure = True  # it runs none of the user's code, so a thread may read ahead
-    reads_file_by_file = True  # and not a generator's shards, or a whole chain that datasets runs
-
-    successor: "AnyReader | None" = None  # reads the same files in order 2, where order 1 must go on as released
+    reads_file_by_file = True  # false for a generator's shards, and for a whole chain that datasets runs
 
     def __init__(self, listing: Listing, policy: FaultPolicy) -> None:
         self.listing = listing
@@ -197,56 +209,37 @@ class Reader(ABC, Generic[C]):
         self._is_small: bool | None = None
 
     @classmethod
-    def create(cls, stream: StreamFiles) -> "AnyReader | None":
+    def create(cls, stream: StreamFiles) -> "Reader | None":
         """A reader for these files, or None if they are not of this format or have options that it lacks."""
         return None
 
     @abstractmethod
-    def read(self, reading: Reading, cursor: C | None) -> Blocks[C]:
-        """The rows of a span, under the protocol of ``Node.open``. Nothing may be fetched until they are asked for."""
+    def pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
+        """The pieces of a span, in order. Nothing may be fetched until the first one is asked for.
+
+        The caller needs those that end after the position ``start``, and drops any earlier ones. A damaged file goes to
+        ``policy.reject``, which either raises or returns a skip for a piece to carry.
+        """
 
     @abstractmethod
     def access(self) -> Access: ...
 
-    def pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
-        """A span in pieces, from any one that does not begin after ``start``. A format that can seek overrides this.
-
-        By default a span is a whole file, which is replayed, and progress is estimated from the first rows.
-        """
-        whole_file = replace(reading, bounds=Bounds(0, reading.bounds.stop))
-        rows = RowStream(self.read_or_skip(whole_file, None), self.policy)
-        block = rows.take(1)
-        while len(block) < _MEASURED_ROWS and content_bytes(block) < SIZES.piece and rows.load():
-            block = join([block, rows.take(len(block) or 1)])
-        row_bytes = max(1.0, content_bytes(block) / max(1, len(block)))
-        piece_rows = max(len(block), int(SIZES.piece / row_bytes))
-        block = join([block, rows.take(piece_rows - len(block))])
-        all_rows = len(block)
-        if rows.load():
-            all_rows = max(all_rows, int(plain_size(self.files[reading.span.file], reading.retrier) / row_bytes))
-        first_row = begin = 0
-        while block.tags or block.skips:
-            end = max(begin + 1, (first_row + len(block)) * FULL // max(1, all_rows))
-            yield FilePiece.of(block, begin, end).within(reading.bounds, first_row)
-            first_row, begin = first_row + len(block), end
-            block = rows.take(piece_rows)
-
     def is_small(self) -> bool:
-        """Little data is read in larger pieces, since a shuffle scatters the rows of each and memory is no concern."""
+        """A small source is read in larger pieces: memory is no concern, and a shuffle permutes each piece's rows."""
         if self._is_small is None:
             self._is_small = sum(self.sizes()) <= SIZES.small_source
         return self._is_small
 
     def can_seek(self) -> bool:
-        """Asked of a successor before it takes over. It may look at the files."""
+        """Whether it can read these files after all, which may take a look at them. If not, datasets reads them."""
         return True
 
     def profile(self, file: int) -> Profile | None:
-        """None if it can be cut anywhere."""
+        """The size of a file's units, or None if the file can be cut anywhere."""
         return Profile(self.sizes()[file], None)
 
     def footprint(self, file: int) -> Footprint:
-        """From a file that stands for all."""
+        """The memory that reading needs, judged by this one file."""
         return Footprint(3 * SIZES.piece // 2, SIZES.piece)
 
     def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
@@ -264,54 +257,70 @@ class Reader(ABC, Generic[C]):
         return self.files[file].name
 
     def settings(self) -> list[str]:
-        """Further lines of the fingerprint."""
+        """The lines that it adds to the fingerprint, after the one that describes the files."""
         return []
 
     def options(self) -> dict[str, str]:
         """The arguments of ``load_dataset`` that decide the rows, unless they are among the settings."""
         return {}
 
-    def prepare(self, lane: Lane) -> None:
+    def prepare(self, lane: Lane) -> None:  # noqa: B027
         """Find out once, before any worker starts, what every lane needs."""
 
     def weigh(self, file: int, bounds: Bounds) -> int:
-        """About how many bytes of a file lie within bounds that cut it."""
+        """About how many bytes of a file lie within the bounds. It is asked only if they leave out a part."""
         return self.sizes()[file]
 
     def find(self, reading: Reading, rows: int) -> tuple[int, int | None]:
-        """Count a file's rows up to ``rows``. Also give the offset of the next one, or None if there is none."""
+        """Pass over so many rows of a file, for ``skip`` and ``take``.
+
+        Returns how many rows were passed, and the offset of the next one for ``Bounds``, or None at the file's end.
+        """
         seen = 0
-        for block, _ in self.read_or_skip(reading, None):
-            if seen + len(block) > rows:
-                code = origins.trace(block.tags[rows - seen]).codes[0]
-                return rows, origins.decode(code).row
-            seen += len(block)
+        for piece in self.pieces(reading, 0):
+            for block in _load_in_two(piece, rows - seen + 1):
+                if seen + len(block) > rows:
+                    code = origins.trace(block.tags[rows - seen]).codes[0]
+                    return rows, self.offset_of(reading, origins.decode(code))
+                seen += len(block)
         return seen, None
+
+    def offset_of(self, reading: Reading, address: origins.Address) -> int:
+        """A row's place in the units of this reader's ``Bounds``. By default those are rows."""
+        return address.row
+
+    def measure_row(self, reading: Reading) -> float:
+        """The mean bytes of a row in memory, judged by the first rows within the bounds."""
+        for piece in self.pieces(reading, 0):
+            is_skipped = reading.bounds.start and not piece.rows
+            if not is_skipped:
+                block, _ = next(in_parts(piece.load(None)))
+                return block.nbytes / max(1, len(block))
+        return 0
 
     def row_number(self, address: origins.Address, quickly: bool = False) -> int | None:
         """A row's number within its file. ``quickly`` allows None where that takes long to find out."""
         return address.row
 
-    def read_or_skip(self, reading: Reading, cursor: C | None) -> Blocks[object]:
-        """As ``read``, with the fault policy applied to a file that turns out to be unreadable."""
-        return _up_to_fault(self.read(reading, cursor), self.policy, reading.lane)
-
-    def reading(self, lane: Lane, span: Span, bounds: Bounds = WHOLE_FILE, deal: Deal | None = None) -> Reading:
-        return Reading(lane, span, bounds, lane.context.retrier(self.policy.retry_seconds), deal)
+    def reading(self, lane: Lane, span: Span, bounds: Bounds = WHOLE_FILE, offset: Offset = FILE_START) -> Reading:
+        return Reading(lane, span, bounds, lane.context.retrier(self.policy.retry_seconds), offset)
 
     def retrier(self) -> Retrier:
-        """For reading that belongs to no lane."""
+        """A retrier for reading that belongs to no lane, such as a look at a footer while planning."""
         return Retrier(self.policy.retry_seconds)
 
 
-AnyReader = Reader[Any]
+class Readers(NamedTuple):
+    """The readers that a source chooses its one from."""
+
+    described: Reader  # the one that the fingerprint names; it can always read the source
+    seeking: Reader | None = None  # resumes the same rows without a replay, but cannot do ``skip`` or ``take``
 
 
-def _up_to_fault(blocks: Blocks[object], policy: FaultPolicy, lane: Lane) -> Blocks[object]:
-    try:
-        yield from blocks
-        return
-    except UnreadableFile as caught:
-        fault = caught
-    skip = policy.reject(fault.error, lane.branch, rows=0, files=1)
-    yield (no_rows(skip) if fault.counts else no_rows()), LOST
+def _load_in_two(piece: FilePiece, first_rows: int) -> Iterator[Block]:
+    """So many rows, and the rest only if it is asked for. A bad row beyond the end of ``take`` is then no error."""
+    if piece.rows <= first_rows:
+        yield piece.load(None)
+    else:
+        yield piece.load(np.arange(first_rows))
+        yield piece.load(np.arange(first_rows, piece.rows))

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmark.errors import DataError, summary
-from shardmark.formats.reader import FILE_START, Footprint, Offset, Reading, StreamFiles
-from shardmark.formats.successor import Stretch, Successor
+from shardmark.formats.byte_ranges import ByteRangeReader, byte_piece
+from shardmark.formats.reader import FILE_START, FilePiece, Footprint, Offset, Reading, StreamFiles
 from shardmark.pipeline.block import Block
 from shardmark.storage.fetch import read_range
 
@@ -28,8 +28,8 @@ class _Member(NamedTuple):
     stop: int  # the byte of the file after it
 
 
-class TarReader(Successor):
-    """A compressed shard is decompressed up to its offset, and its earlier rows are not decoded."""
+class TarReader(ByteRangeReader):
+    """A resume seeks in a plain shard. A compressed one is decompressed from its top, but not decoded again."""
 
     kind = "webdataset"
 
@@ -38,23 +38,24 @@ class TarReader(Successor):
         return cls(stream) if stream.format == "WebDataset" else None
 
     def can_seek(self) -> bool:
+        """datasets also takes zip archives as shards, and those are left to it."""
         return not read_range(self.files[0], 0, 4, self.retrier()).startswith(b"PK\x03\x04")
 
     def footprint(self, file: int) -> Footprint:
         return super().footprint(file)._replace(expansion=1.2)
 
-    def stretches(self, reading: Reading, start: int) -> Iterator[Stretch]:
+    def byte_pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
         begin, row = reading.offset
         with reading.open(self.files[reading.span.file]) as raw:
             raw.seek(begin)
             is_plain = bool(begin) or not raw.read(6).startswith(_COMPRESSED)
             raw.seek(begin)
-            for samples in _in_stretches(_members(raw, is_plain), self.stretch_bytes()):
+            for samples in _in_groups(_members(raw, is_plain), self.piece_bytes()):
                 stop = samples[-1][-1].stop
                 load = partial(self._load, reading, samples, row)
                 row += len(samples)
                 stop = max(begin + 1, stop)
-                yield Stretch(begin, stop, len(samples), load, Offset(stop, row) if is_plain else FILE_START)
+                yield byte_piece(begin, stop, len(samples), load, Offset(stop, row) if is_plain else FILE_START)
                 begin = stop
 
     def _load(
@@ -76,7 +77,7 @@ class TarReader(Successor):
 
 
 def _members(raw: BinaryIO, is_plain: bool) -> Iterator[_Member]:
-    """Those that datasets uses: plain files that have an extension and are not hidden."""
+    """The members that datasets uses: plain files that have an extension and are not hidden."""
     with tarfile.open(fileobj=raw, mode="r:" if is_plain else "r|*") as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
@@ -92,7 +93,7 @@ def _members(raw: BinaryIO, is_plain: bool) -> Iterator[_Member]:
 
 
 def _content(archive: tarfile.TarFile, member: tarfile.TarInfo, plain: BinaryIO | None) -> bytes:
-    """Straight from a plain file where that can be done, which saves two copies."""
+    """A member's bytes. They are read straight from an uncompressed file if possible, which saves two copies."""
     if plain is None or member.issparse():
         return archive.extractfile(member).read()  # type: ignore[union-attr]
     plain.seek(member.offset_data)
@@ -102,15 +103,15 @@ def _content(archive: tarfile.TarFile, member: tarfile.TarInfo, plain: BinaryIO 
     return data
 
 
-def _in_stretches(members: Iterator[_Member], stretch_bytes: int) -> Iterator[list[list[_Member]]]:
-    """The samples in front of a fault come first, and then the error."""
+def _in_groups(members: Iterator[_Member], piece_bytes: int) -> Iterator[list[list[_Member]]]:
+    """The samples of each piece. Those in front of a fault come first, and then the error."""
     samples: list[list[_Member]] = []
     nbytes = 0
     try:
         for _, group in groupby(members, key=lambda member: member.key):
             samples.append(list(group))
             nbytes += sum(tarfile.BLOCKSIZE + len(member.data) for member in samples[-1])
-            if nbytes >= stretch_bytes:
+            if nbytes >= piece_bytes:
                 yield samples
                 samples, nbytes = [], 0
     except (tarfile.TarError, EOFError):

@@ -1,4 +1,7 @@
-"""Plain text by line, by paragraph or by document. Where a row ends can be seen from anywhere, so files are cut."""
+"""Plain text by line, by paragraph or by document.
+
+The end of a line or a paragraph can be found from any byte, so a file can be cut among lanes.
+"""
 
 import codecs
 import io
@@ -11,9 +14,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmark.errors import DataError, summary
+from shardmark.formats.byte_ranges import ByteRangeReader, byte_piece
 from shardmark.formats.lines import MAX_ROW_BYTES, LineTooLong
-from shardmark.formats.reader import Bounds, Profile, Reading, StreamFiles
-from shardmark.formats.successor import Stretch, Successor
+from shardmark.formats.reader import Bounds, FilePiece, Profile, Reading, StreamFiles
 from shardmark.pipeline.block import Block, join
 from shardmark.pipeline.origins import Address
 from shardmark.storage.fetch import REQUEST_BYTES, read_range
@@ -28,22 +31,22 @@ _LOOKAHEAD_BYTES = 6
 
 
 def is_like_ascii(encoding: str) -> bool:
-    """Whether line ends can be found in its bytes."""
+    """Whether an encoding writes line ends as ASCII does, so that they can be found without decoding."""
     return codecs.lookup(encoding).name.startswith(("utf-8", "ascii", "iso8859", "cp125", "latin", "koi8", "mac-"))
 
 
 def encoding_at(encoding: str, byte: int) -> str:
-    """Only a file's start has a byte order mark."""
+    """The encoding with which to decode from a byte on. Only a file's start has a byte order mark."""
     return "utf-8" if byte and codecs.lookup(encoding).name == "utf-8-sig" else encoding
 
 
-class TextReader(Successor):
+class TextReader(ByteRangeReader):
     kind = "text"
 
     def __init__(self, stream: StreamFiles) -> None:
         super().__init__(stream)
         self._edge = _EDGES.get(stream.config.sample_by)  # a document has none
-        self._rows_before: dict[int, dict[int, int]] = {}  # for each file, by some of the bytes at which rows begin
+        self._rows_before: dict[int, dict[int, int]] = {}  # for each file, how many rows lie before some bytes
 
     @classmethod
     def create(cls, stream: StreamFiles) -> "TextReader | None":
@@ -51,7 +54,7 @@ class TextReader(Successor):
         return cls(stream) if is_plain_text and is_like_ascii(stream.config.encoding) else None
 
     def sizes(self) -> list[int]:
-        """An empty file is an empty document."""
+        """When a file is one document, an empty file still gives a row, and so must weigh something."""
         return [size or int(self._edge is None) for size in super().sizes()]
 
     def profile(self, file: int) -> Profile | None:
@@ -63,17 +66,17 @@ class TextReader(Successor):
     def byte_range(self, reading: Reading) -> range:
         return reading.span.cut(self.files[reading.span.file].size) if self._edge else super().byte_range(reading)
 
-    def stretches(self, reading: Reading, start: int) -> Iterator[Stretch]:
-        """Each holds the rows that begin in one of some equal byte ranges."""
+    def byte_pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
+        """The span is cut into equal byte ranges, and a piece holds the rows that begin in one of them."""
         file, own = self.files[reading.span.file], self.byte_range(reading)
-        step = self.stretch_bytes() if self._edge else len(own)
+        step = self.piece_bytes() if self._edge else len(own)
         first = start - (start - own.start) % step
         begin = self._next_edge(file, first, reading.retrier)
         for low in range(first, own.stop, step):
             high = min(own.stop, low + step)
             end = self._next_edge(file, high, reading.retrier) if begin < high else begin
             rows = self._split(read_range(file, begin, end, reading.retrier), begin, "surrogateescape")
-            yield Stretch(low, high, len(rows), partial(self._load, reading, rows, reading.first_code(begin)))
+            yield byte_piece(low, high, len(rows), partial(self._load, reading, rows, reading.first_code(begin)))
             begin = end
 
     def row_number(self, address: Address, quickly: bool = False) -> int | None:

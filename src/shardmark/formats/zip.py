@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate
 
+from shardmark.formats.byte_ranges import ByteRangeReader, byte_piece, numbered
 from shardmark.formats.csv_checks import OPTIONS_HINT, check_csv
-from shardmark.formats.reader import Footprint, Offset, Reading, StreamFiles
-from shardmark.formats.successor import Stretch, Successor, loader_of
+from shardmark.formats.reader import FilePiece, Footprint, Offset, Reading, StreamFiles
 from shardmark.pipeline.block import Block, content_bytes
 from shardmark.storage.relay import relay_stream
 
 _MEASURED_ROWS = 64
 
 
-class ZipReader(Successor):
+class ZipReader(ByteRangeReader):
     kind = "zip"
 
     @classmethod
@@ -27,8 +27,8 @@ class ZipReader(Successor):
     def describe_fault(self, error: Exception) -> str:
         return super().describe_fault(error) + f". {OPTIONS_HINT}" * (self.stream.format == "Csv")
 
-    def stretches(self, reading: Reading, start: int) -> Iterator[Stretch]:
-        """Its bytes are counted as if the members lay in the order of their names, with nothing between them."""
+    def byte_pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
+        """The edges of pieces are counted as if the members lay in the order of their names, with nothing between."""
         file, after = self.files[reading.span.file], reading.offset
         with reading.open(file) as raw, zipfile.ZipFile(raw) as archive:
             members = sorted(filter(_is_data, archive.infolist()), key=_walking_order)
@@ -43,16 +43,17 @@ class ZipReader(Successor):
                     for table in self.stream.builder.read_url(reading.span.file, url):
                         if self.stream.format == "Csv":
                             check_csv(table, reading.retrier)
+                        # The rows so far, against the member's size, tell how far into the member this table ends.
                         sample = table[:_MEASURED_ROWS]
                         done += content_bytes(Block(sample, [])) * len(table) / max(1, len(sample))
                         end = max(
                             begin + 1, low + int((high - low - 1) * done / (done + 1 + max(0, member.file_size - done)))
                         )
-                        yield Stretch(begin, end, len(table), loader_of(table, reading.first_code() + row), after)
+                        yield byte_piece(begin, end, len(table), numbered(table, reading.first_code() + row), after)
                         begin, row = end, row + len(table)
                 if begin < high:
                     after = Offset(high, row)
-                    yield Stretch(begin, high, 0, loader_of([], 0), after)
+                    yield byte_piece(begin, high, 0, numbered([], 0), after)
 
 
 def _is_data(member: zipfile.ZipInfo) -> bool:

@@ -25,7 +25,7 @@ def row_list_of(leaf: Step) -> RowList | None:
 
 
 class _DatasetRows:
-    """Of ``Dataset.to_iterable_dataset()``."""
+    """The rows of ``Dataset.to_iterable_dataset()``."""
 
     kind = "Dataset"
 
@@ -46,14 +46,14 @@ class _DatasetRows:
         return None
 
     def identity(self) -> object:
-        """Rows from all over it. Reading every one could take hours."""
+        """A sample of rows from all over the dataset. Reading every one could take hours."""
         sampled = range(0, len(self), 1 + len(self) // _SAMPLED_ROWS)
         tables: list[Any] = [self.rows(row, row + 1) for row in sampled]
         return [table.to_pylist() for table in tables]
 
 
 class _FolderRows:
-    """A row names its file, which is opened when the row is decoded."""
+    """The rows of an image or audio folder. Each names its file, which is opened only when the row is decoded."""
 
     kind = "folder"
 

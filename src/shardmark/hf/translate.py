@@ -1,33 +1,34 @@
 """Turns a stream of datasets into our sources and stages.
 
-Each step that we know becomes a stage. Any other is left to datasets, with the whole tree below it. Order 1 knows
-fewer steps than order 2, so from such a step down the tree is translated once for each.
+Each step that we know becomes a stage. Any other is left to datasets, with the whole tree below it.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from datasets import IterableDataset
 from datasets.utils.sharding import _merge_gen_kwargs
 
-from shardmark.checkpoint.chain import Shuffling
 from shardmark.formats.fallback import FallbackReader
+from shardmark.formats.reader import Readers
 from shardmark.hf import tree
 from shardmark.hf.first_rows import FirstRows, can_number
-from shardmark.hf.formats import reader_for
+from shardmark.hf.formats import readers_for
 from shardmark.hf.shards import StreamShards
 from shardmark.hf.stand_in import StandIn
 from shardmark.hf.tree import Step, kind_of
+from shardmark.order.layout import Shuffling
 from shardmark.pipeline.lane import FaultPolicy
 from shardmark.pipeline.node import AnyNode
-from shardmark.sources.exclusion import exclude_files
 from shardmark.sources.holdout import Holdout
+from shardmark.sources.patterns import exclude_files, note_added_files
 from shardmark.sources.source import Source
 from shardmark.stages import columns
 from shardmark.stages.concatenate import Concatenate
-from shardmark.stages.file_order import ByOrder, FileOrder
-from shardmark.stages.format import Format, Formatting, Reformat
+from shardmark.stages.file_order import FileOrder, WholeChain
+from shardmark.stages.format import Format, Formatting
 from shardmark.stages.interleave import Interleave
 from shardmark.stages.repeat import Repeat
 from shardmark.stages.shuffle import Shuffle
@@ -39,17 +40,25 @@ _ROW_BY_ROW = (*tree.INVISIBLE, "Formatted", "SelectColumns", "Mapped", "Filtere
 _RANDOM = ("BufferShuffled", "RandomlyCycling", "InterleavedShards")  # we give their rows in another order
 
 
-def translate(stream: IterableDataset, policy: FaultPolicy, cache: DiskCache | None, exclude: Sequence[str]) -> AnyNode:
+def translate(
+    stream: IterableDataset,
+    policy: FaultPolicy,
+    cache: DiskCache | None,
+    exclude: Sequence[str] = (),
+    added: Sequence[str] = (),
+) -> AnyNode:
     root = _translate(tree.top_step(stream), _Translator(policy, cache))
     if exclude:
         exclude_files(_sources(root), exclude)
+    if added:
+        note_added_files(_sources(root), added)
     return root
 
 
 def _sources(node: AnyNode) -> list[Source]:
-    """Those that run in order 2, and those that describe them."""
-    if isinstance(node, ByOrder):
-        return _sources(node.order_2) + node.order_1.find(Source)
+    """Those that run, and those that describe them."""
+    if isinstance(node, WholeChain):
+        return _sources(node.in_stages) + node.as_source.find(Source)
     return (
         [node] if isinstance(node, Source) else [each for child in node.inputs().values() for each in _sources(child)]
     )
@@ -69,16 +78,16 @@ class _Translator:
     policy: FaultPolicy
     cache: DiskCache | None
     shuffled: bool = False
-    in_order_2: bool = False
+    is_within_whole_chain: bool = False
 
     def node(self, step: Step) -> AnyNode:
         if known := self._known(step):
             return known
-        order_2 = replace(self, in_order_2=True)._counting_step(step)
-        return order_2 if self.in_order_2 else ByOrder(self._left_to_datasets(step), order_2)
+        in_stages = replace(self, is_within_whole_chain=True)._counting_step(step)
+        return in_stages if self.is_within_whole_chain else WholeChain(self._left_to_datasets(step), in_stages)
 
     def _counting_step(self, step: Step) -> AnyNode:
-        """A step that order 1 does not know. Most such steps count rows through the whole stream."""
+        """A step that no lane can take by itself. Most such steps count rows through the whole stream."""
         kind = kind_of(step)
         if kind in ("Skip", "Take") and can_number(step.ex_iterable):
             holdout = Holdout(FirstRows(step.ex_iterable, max(0, step.n)), keeps=kind == "Take")
@@ -98,7 +107,7 @@ class _Translator:
         match kind_of(step):
             case kind if kind in tree.LEAVES:
                 leaf = _with_sorted_files(step) if self.shuffled else step
-                return Source(reader_for(leaf, self.policy, self.cache))
+                return Source(readers_for(leaf, self.policy, self.cache), partial(self._readers_of_files, leaf))
             case "RebatchedArrow" if _is_local(step):
                 return self.node(step.ex_iterable)
             # Reading shards side by side restarts with_indices in each, so above such a function it is datasets' job.
@@ -115,9 +124,9 @@ class _Translator:
             case "Repeat":
                 return Repeat(self.node(step.ex_iterable), step.num_times)
             case "Skip":
-                return limited(replace(self, shuffled=False).node(step.ex_iterable), max(0, step.n), None)
+                return replace(self, shuffled=False).node(step.ex_iterable).limited(max(0, step.n), None)
             case "Take":
-                return limited(replace(self, shuffled=False).node(step.ex_iterable), 0, max(0, step.n))
+                return replace(self, shuffled=False).node(step.ex_iterable).limited(0, max(0, step.n))
             case "VerticallyConcatenated" if step.ex_iterables:
                 parts = self._parts(_regrouped(step.ex_iterables) if self.shuffled else step.ex_iterables)
                 return Concatenate(parts) if len(parts) > 1 else parts["0"]
@@ -126,12 +135,15 @@ class _Translator:
                 return Interleave(parts, _weights(step), step.stopping_strategy) if len(parts) > 1 else parts["0"]
         return None
 
+    def _readers_of_files(self, leaf: Step, files: Sequence[int]) -> Readers:
+        return readers_for(_with_files(leaf, files), self.policy, self.cache)
+
     def _parts(self, steps: Sequence[Step]) -> dict[str, AnyNode]:
         return {str(number): self.node(step) for number, step in enumerate(steps)}
 
     def _left_to_datasets(self, step: Step) -> AnyNode:
-        source: AnyNode = Source(FallbackReader(StreamShards(step), self.policy, self.cache))
-        if self.in_order_2:
+        source: AnyNode = Source(Readers(FallbackReader(StreamShards(step), self.policy, self.cache)))
+        if self.is_within_whole_chain:
             source = FileOrder(source, _cause(step), stop=max(0, step.n) if kind_of(step) == "Take" else None)
         shuffle = next((each for each in tree.all_steps(step) if kind_of(each) == "BufferShuffled"), None)
         if shuffle is None:
@@ -189,24 +201,11 @@ def _function_stage(step: Step, parent: AnyNode) -> AnyNode:
     return Transform(parent, call)
 
 
-def limited(node: AnyNode, skip: int, take: int | None) -> AnyNode | None:
-    """Move ``skip`` or ``take`` down to the files, past stages that give one row for each row."""
-    if isinstance(node, Source):
-        return None if node.holdouts else node.limited(skip, take)
-    if isinstance(node, Transform) and (node.call.filters or node.call.batched or node.call.skips_errors):
-        return None
-    if isinstance(node, Format | Reformat | columns.Columns | Transform) and (
-        parent := limited(node.parent, skip, take)
-    ):
-        return node.with_parent(parent)
-    return None
-
-
 def _with_holdout(node: AnyNode, holdout: Holdout) -> AnyNode | None:
     """Move a holdout down to all sources. None unless each is read file by file."""
     if isinstance(node, Source):
-        reads_files = len(node.reader.listing.locations) > 0 and node.reader.pure
-        return Source(node.reader, node.rows, (*node.holdouts, holdout)) if reads_files else None
+        reads_files = len(node.described.listing.locations) > 0 and node.described.pure
+        return node.with_holdout(holdout) if reads_files else None
     inputs = {name: found for name, each in node.inputs().items() if (found := _with_holdout(each, holdout))}
     return node.with_inputs(inputs) if len(inputs) == len(node.inputs()) else None
 
@@ -229,8 +228,12 @@ def _with_sorted_files(leaf: Step) -> Step:
     _, entries = tree.file_entries(leaf)
     if not entries:
         return leaf
-    order = sorted(range(len(entries)), key=lambda index: tree.split_entry(entries[index])[1])
-    arguments = {key: [each[i] for i in order] if isinstance(each, list) else each for key, each in leaf.kwargs.items()}
+    return _with_files(leaf, sorted(range(len(entries)), key=lambda index: tree.split_entry(entries[index])[1]))
+
+
+def _with_files(leaf: Step, files: Sequence[int]) -> Step:
+    """A leaf that reads those of its files which have these numbers, in this order."""
+    arguments = {key: [each[i] for i in files] if isinstance(each, list) else each for key, each in leaf.kwargs.items()}
     return tree.with_arguments(leaf, lambda _: arguments)
 
 

@@ -43,12 +43,14 @@ class ResumableDataLoader(BaseDataLoader):
             column: The column with the text.
             repeat: Whether to go on without end. torchtitan's validator sets it.
             num_workers: Worker processes on each rank.
+            strict_data: With `False`, a resume goes on although the stages, lanes, files or context length differ.
         """
 
         dataset: Callable[[], Any]
         column: str = "text"
         repeat: bool = True
         num_workers: int = 0
+        strict_data: bool = True
 
     def __init__(
         self,
@@ -71,6 +73,7 @@ class ResumableDataLoader(BaseDataLoader):
             num_workers=config.num_workers,
             rank=dp_rank,
             world_size=dp_world_size,
+            strict=config.strict_data,
         )
         context = DatasetBuildContext(
             tokenizer=tokenizer,

@@ -30,7 +30,9 @@ class ResumableTrainerMixin:
 
     Args:
         *args: Those of that class.
-        **kwargs: The same.
+        strict_data: With `False`, a resume goes on although the dataset's stages, lanes or files differ, as
+            `load_state_dict(state, strict=False)` does. What changed is logged.
+        **kwargs: Those of that class.
 
     Attributes:
         train_loader: The `StatefulDataLoader` once training has begun, for `stats()` and `provenance()`.
@@ -45,11 +47,11 @@ class ResumableTrainerMixin:
     train_loader: StatefulDataLoader | None = None
     _epochs: Epochs | None = None
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Any, *args: Any, strict_data: bool = True, **kwargs: Any) -> None:
+        self._strict_data = strict_data
         call = inspect.signature(super().__init__).bind(*args, **kwargs)
         refuse_own_layout(type(self), call.arguments)
         is_trls = any(base.__module__.startswith("trl.") for base in type(self).__mro__)
-        self._unprepared = call.arguments.get("train_dataset") if is_trls else None
         with standing_in(self, call.arguments) if is_trls else nullcontext():
             super().__init__(*call.args, **call.kwargs)
 
@@ -105,7 +107,7 @@ class ResumableTrainerMixin:
         try:
             if saved is None:
                 raise StateMismatchError("This checkpoint has no position in the stream: another Trainer made it.")
-            _load(self, saved)
+            self.train_loader.load_state_dict(saved, strict=self._strict_data)
         except StateMismatchError as error:
             if not self.args.ignore_data_skip:
                 raise StateMismatchError(
@@ -115,7 +117,7 @@ class ResumableTrainerMixin:
 
 
 class ResumableTrainer(ResumableTrainerMixin, Trainer):
-    """`Trainer`, with the same arguments. Its checkpoints hold the position in the stream.
+    """`Trainer`, with the same arguments and `strict_data`. Its checkpoints hold the position in the stream.
 
     Example:
         ```python
@@ -123,22 +125,6 @@ class ResumableTrainer(ResumableTrainerMixin, Trainer):
         trainer.train()  # or train(resume_from_checkpoint=True)
         ```
     """
-
-
-def _load(trainer: Any, saved: Any) -> None:
-    """Release 0.1 did not let trl prepare a recipe, and a run that began so goes on so."""
-    try:
-        trainer.train_loader.load_state_dict(saved)
-    except StateMismatchError as error:
-        if not isinstance(trainer._unprepared, StatefulIterableDataset):
-            raise
-        loader = _loader(trainer, trainer._unprepared, trainer._train_batch_size, "training")
-        try:
-            loader.load_state_dict(saved)
-        except StateMismatchError:
-            raise error from None
-        loader._marks_last = trainer.train_loader._marks_last
-        trainer.train_loader = trainer._epochs.loader = loader
 
 
 def _batches_taken_for_done(trainer: Any) -> int:

@@ -10,8 +10,6 @@ from shardmark.dataset import StatefulIterableDataset
 from shardmark.hf.stand_in import StandIn
 from shardmark.hf.translate import translate
 from shardmark.loader.loader import StatefulDataLoader
-from shardmark.stages.batch_by_length import BatchByLength
-from shardmark.stages.pack import Pack
 
 _DATASETS = ("train_dataset", "eval_dataset")
 
@@ -71,7 +69,7 @@ def _for_each(given: Any, current: Any, change: Any) -> Any:
 
 
 def _is_packed(data: Any) -> bool:
-    return isinstance(data, StatefulIterableDataset) and bool(data._node.find(Pack) or data._node.find(BatchByLength))  # type: ignore[type-abstract]
+    return isinstance(data, StatefulIterableDataset) and any(node.makes_batches for _, node in data._node.nodes())
 
 
 def _stand_in(recipe: StatefulIterableDataset) -> Any:
@@ -93,5 +91,5 @@ def _prepared(recipe: StatefulIterableDataset, stream: Any, packs: bool) -> Stat
     """trl drops next to no row unless it packs, so a length that the user gave stays."""
     if _is_packed(recipe):
         return recipe
-    prepared = recipe._then(translate(stream, recipe._node.policy, cache=None, exclude=()))
+    prepared = recipe._then(translate(stream, recipe._node.policy, cache=None))
     return prepared.with_length(None if packs else recipe._length.given) if recipe._length else prepared

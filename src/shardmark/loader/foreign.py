@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardmark.checkpoint.cursor import require
+from shardmark.checkpoint.plan import Plan
 from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.loader import own_state
 from shardmark.loader.adapter import LoaderAdapter
@@ -56,12 +57,12 @@ class ForeignAdapter(LoaderAdapter):
         findings = {_RANK: [self._rank]}
         if self._sharded is not None:
             findings[_WE_SPLIT] = [int(not self._sharded)]
-        return State(order=2, lanes=max(1, workers), run=batch_size, fingerprint={"": lines}, findings=findings)
+        return State(plan=Plan(max(1, workers), batch_size), fingerprint={"": lines}, findings=findings)
 
     def adopt(self, saved: State, fresh: State) -> None:
         has_shape = _RANK in saved.findings and all(len(finding) == 1 for finding in saved.findings.values())
         require(has_shape and _distinct_lanes(saved) in (1, saved.lanes), "it does not say how the iterable splits")
-        fits = (saved.lanes, saved.run) == (fresh.lanes, fresh.run) and not saved.weight_changes
+        fits = (saved.lanes, saved.run) == (fresh.lanes, fresh.run) and not saved.weights and not saved.plan.tree
         require(fits, "its lanes do not fit the loader's workers and batches")
         for cursor in saved.cursors.values():
             require(cursor.count % saved.run == 0 or saved.ends, "a cursor lies within a batch")

@@ -95,10 +95,10 @@ class IndexedAdapter(LoaderAdapter):
         lines = [f"map-style data of {_size(self.dataset)} items", sampler]
         if type(self._sampler) is DistributedSampler:
             lines += [f"seed={self._sampler.seed}", f"shuffle={self._sampler.shuffle}"]
-        return State(order=2, fingerprint={"": [*lines, f"seed={self.settings.seed}"]})
+        return State(fingerprint={"": [*lines, f"seed={self.settings.seed}"]})
 
     def adopt(self, saved: State, fresh: State) -> None:
-        has_lanes = (saved.lanes, saved.run) != (1, 1) or saved.ends or saved.weight_changes
+        has_lanes = (saved.lanes, saved.run) != (1, 1) or saved.ends or saved.weights or saved.plan.tree
         require(not has_lanes, "it has lanes, which map-style data has not")
         if not saved.cursors:
             return

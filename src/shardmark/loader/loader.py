@@ -7,12 +7,12 @@ from types import GenericAlias
 from typing import Any
 
 import datasets
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from typing_extensions import Self
 
 from shardmark.checkpoint.encoding import dump_state
 from shardmark.checkpoint.state import State
-from shardmark.dataset import StatefulIterableDataset, as_recipe
+from shardmark.dataset import StatefulIterableDataset, as_recipe, checked_lanes
 from shardmark.distributed.ranks import find_rank, given_rank
 from shardmark.errors import agreed, whole_number
 from shardmark.loader.accelerated import AcceleratedLoader, rank_of
@@ -24,6 +24,7 @@ from shardmark.loader.pinning import pinned
 from shardmark.loader.streams import StreamAdapter
 from shardmark.pipeline.origins import Origin
 from shardmark.planning.change import ChangeReport
+from shardmark.planning.in_use import without_finished_passes
 from shardmark.reports import explain
 from shardmark.runtime.adapter import Settings, Step
 from shardmark.runtime.collate import Collator
@@ -31,6 +32,7 @@ from shardmark.runtime.failure import Failure
 from shardmark.runtime.loop import Hooks, Loop
 from shardmark.runtime.progress import Objects
 
+_STREAMS = (datasets.IterableDataset, StatefulIterableDataset)
 _GENERATOR_INDEX = 9  # among DataLoader's arguments that follow ``shuffle``
 
 
@@ -47,6 +49,8 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         world_size: The number of data ranks. Give it together with `rank`.
         group: The data-parallel process group, or a `DeviceMesh`.
         sharded: Whether an iterable of your own splits itself by rank. By default the ranks find out.
+        lanes: As in `StatefulIterableDataset`, for a stream or a recipe.
+        strict: The default of `load_state_dict`, and so also of the loads that a framework makes.
         snapshot_every_n_steps: As in torchdata. It has no effect, since every step can be saved.
         **kwargs: As in torch: `num_workers`, `collate_fn`, `drop_last` and so on. `timeout` also bounds the wait
             for other ranks. Batches always come in order.
@@ -71,6 +75,8 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         world_size: int | None = None,
         group: Any = None,
         sharded: bool | None = None,
+        lanes: int | None = None,
+        strict: bool = True,
         snapshot_every_n_steps: int | None = 1,
         **kwargs: Any,
     ) -> None:
@@ -78,9 +84,14 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             raise TypeError(f"This is a dict of the splits {list(dataset)}: pick one.")
         generator = args[_GENERATOR_INDEX] if len(args) > _GENERATOR_INDEX else kwargs.get("generator")
         self._seed = generator.initial_seed() if generator and not seed else whole_number("seed", seed, 0)
-        is_stream = isinstance(dataset, datasets.IterableDataset | StatefulIterableDataset)
+        is_stream = isinstance(dataset, _STREAMS)
+        self._shuffles_stream = is_stream and bool(shuffle)
+        self._lanes = checked_lanes(lanes)
+        self._strict = strict
         if is_stream:
-            dataset = as_recipe(dataset).shuffle(self._seed) if shuffle else as_recipe(dataset)
+            dataset = self._as_recipe(dataset)
+        elif lanes is not None:
+            raise ValueError("lanes= is for streams and recipes, and this dataset is neither.")
         in_order = kwargs.pop("in_order", True)  # torch 2.5 lacks it. Our batches are always in order.
         super().__init__(dataset, batch_size, None if is_stream else shuffle, *args, **kwargs)
         self.in_order = in_order
@@ -90,7 +101,6 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         self._rank = agreed("rank and world size", given_rank(rank, world_size), implied_rank)
         self._group = group
         self._sharded = sharded
-        self._endless: bool = is_stream and dataset._node.endless
         self._loop = Loop(self._endless)
         weakref.finalize(self, self._loop.close)  # at exit, too
 
@@ -143,15 +153,16 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         fit_loop = self._lightning and calling_fit_loop(self)
         return self._lightning.state_dict(fit_loop) if self._lightning and fit_loop else self._state_dict()
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> ChangeReport | None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool | None = None) -> ChangeReport | None:
         """Go on from any one rank's state. Call it on every rank.
 
         Args:
             state_dict: What `state_dict` returned, on this cluster or another.
-            strict: With `False` the recipe may differ. Sources go on where they were, and changed stages start afresh.
+            strict: With `False` the stages, lanes and files may differ. Sources go on where they were, and changed
+                stages start afresh. If nothing has changed, the resume is exact. The default is the loader's.
 
         Returns:
-            What changed, if `strict` is `False`.
+            What changed, if `strict` is `False`. It is logged too.
 
         Raises:
             StateMismatchError: The state is damaged, or is for other data. The loader stays as it was.
@@ -161,10 +172,41 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             loader.load_state_dict(state)
             ```
         """
-        if not strict:
+        if not (self._strict if strict is None else strict):
             return self._loop.load_changed(self._adapter(), state_dict)
         self._loop.load(self._adapter(), state_dict)
         return None
+
+    def change(self, dataset: Any = None, batch_size: int | None = None) -> ChangeReport:
+        """Go on with another recipe or batch size, from the next batch on. Call it on every rank at the same step.
+
+        It works within a running loop, and loses no row. New weights and a new batch size also repeat none.
+
+        Args:
+            dataset: A stream or recipe, which may differ as under `strict=False`. `shuffle=True` applies to it too.
+            batch_size: The samples of a batch on one rank.
+
+        Returns:
+            What changed.
+
+        Raises:
+            StateMismatchError: The dataset cannot take over. The loader stays as it was.
+
+        Example:
+            ```python
+            for step, batch in enumerate(loader):
+                if step == 3:
+                    loader.change(batch_size=16)
+            ```
+        """
+        state = self._with_own_states(self._upcoming(self._loop.is_running))
+        before = {name: vars(self)[name] for name in ("dataset", "batch_size", "batch_sampler")}
+        vars(self).update(self._changed_attributes(dataset, batch_size))  # DataLoader forbids setting them
+        try:
+            return self._loop.change(self._adapter(), state, self._endless)
+        except BaseException:
+            vars(self).update(before)
+            raise
 
     def close(self) -> None:
         """Stop the workers and threads at once, as leaving `with loader:` does. The state stays.
@@ -267,7 +309,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         | `progress` | The share of the epoch that is done, by bytes on disk; the passes of an endless stream |
         | `retries`, `worker_restarts`, `wait_seconds` | This loader's life in this process |
 
-        For generators and in order 1, `progress` is 0 until the epoch ends.
+        For generators, `progress` is 0 until the epoch ends.
 
         Example:
             ```python
@@ -337,6 +379,33 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             self.end_of_dataloader, self.remainder = is_last, remainder
         return self._to_device(step.batch)
 
+    @property
+    def _endless(self) -> bool:
+        return isinstance(self.dataset, StatefulIterableDataset) and self.dataset._node.endless
+
+    def _as_recipe(self, stream: Any) -> StatefulIterableDataset:
+        recipe = as_recipe(stream).shuffle(self._seed) if self._shuffles_stream else as_recipe(stream)
+        if self._lanes is not None:
+            recipe = recipe._then(recipe._node)
+            recipe._lanes = agreed("lanes", self._lanes, recipe._lanes)
+        return recipe
+
+    def _changed_attributes(self, dataset: Any, batch_size: int | None) -> dict[str, Any]:
+        changed: dict[str, Any] = {}
+        if dataset is not None:
+            if not isinstance(dataset, _STREAMS) or not isinstance(self.dataset, StatefulIterableDataset):
+                raise TypeError("change() can only replace a stream or a recipe, and only with another.")
+            changed["dataset"] = self._as_recipe(dataset)
+            agreed("rank and world size", self._rank, changed["dataset"]._rank)
+        if batch_size is not None:
+            if self.batch_size is None:
+                raise ValueError(
+                    "This loader has no batch_size to change: it gives single samples, or has a batch_sampler."
+                )
+            changed["batch_size"] = whole_number("batch_size", batch_size)
+            changed["batch_sampler"] = BatchSampler(self.sampler, changed["batch_size"], self.drop_last)
+        return changed
+
     def _adapter(self) -> LoaderAdapter:
         dataset, settings = self.dataset, self._settings()
         if isinstance(dataset, StatefulIterableDataset):
@@ -401,7 +470,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
     def _save(self, snapshot: State) -> dict[str, Any]:
         """As ``state_dict``, for an earlier moment."""
         self._loop.collect_cursors(snapshot)
-        return dump_state(snapshot)
+        return dump_state(without_finished_passes(snapshot))
 
     def _rewind(self, snapshot: State) -> None:
         """Take back the batches since then."""

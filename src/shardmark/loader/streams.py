@@ -1,19 +1,25 @@
 """The adapter of our own recipes. It decides which lanes a rank reads, and warns where that will be slow."""
 
+import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import partial
 from typing import Any
 
+import msgspec
+
 from shardmark.checkpoint.encoding import parse_state
-from shardmark.checkpoint.state import State
+from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.errors import DataError, StateMismatchError
 from shardmark.loader.adapter import LoaderAdapter
 from shardmark.loader.recipe_adapter import RecipeAdapter
 from shardmark.order.sequence import PieceQueue, walk
 from shardmark.order.topology import Topology, divisors
-from shardmark.planning.change import ChangeReport
+from shardmark.planning.change import ChangeReport, in_new_runs
+from shardmark.planning.resuming import resume_changed
 from shardmark.reports import explain
-from shardmark.runtime.adapter import Iteration, Step
+from shardmark.runtime.adapter import Gather, Iteration, Step
 from shardmark.runtime.delivery import Delivery, Ending
+from shardmark.runtime.recipe import Recipe
 from shardmark.runtime.runs import RunBuffer
 
 _NOTABLE_REPEATS = 1.25
@@ -31,16 +37,64 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
                 raise
             raise StateMismatchError(f"{error} To go on under this recipe, load it with strict=False.") from None
 
-    def accept_changed(self, saved: Mapping[str, Any]) -> tuple[State, ChangeReport]:
-        state, fresh = parse_state(saved), self.fresh()
-        self.check_pins(state)
-        state, report = self.recipe.change(state, fresh)
-        self.adopt(state, fresh)
-        return state, report
+    def accept_changed(self, saved: Mapping[str, Any], gather: Gather) -> tuple[State, ChangeReport]:
+        return self._go_on(parse_state(saved), partial(self._has_same_functions, gather))
+
+    def take_over(self, state: State, gather: Gather) -> tuple[State, ChangeReport]:
+        self._gather_cursors(state, gather)
+        changed, report = self._go_on(state.copy(), partial(self._has_same_functions, gather))
+        if _digest_of_change(changed) != _digest_of_change(state):
+            self._require_all_cursors(state)
+
+        batch_size = self.settings.batch_size
+        if state.run != batch_size:
+            report = ChangeReport((*report.changes, f"the batch size is now {batch_size}"), report.max_repeated_rows)
+        if changed.run == batch_size:
+            return changed, report
+        if not changed.position:
+            return self.fresh_after(state).at_start(state.epoch), report
+        return in_new_runs(changed, batch_size), report
+
+    def _require_all_cursors(self, state: State) -> None:
+        """Without a group, ranks that read only their own lanes would each make another plan."""
+        _, world_size, group = self.settings.rank
+        if world_size > 1 and group is None and not _has_latest_cursors(state):
+            raise ValueError(
+                "This change needs the cursors of all ranks, and they share no process group. "
+                "Call torch.distributed.init_process_group first."
+            )
+
+    def _go_on(self, state: State, has_same_functions: Callable[[State], bool]) -> tuple[State, ChangeReport]:
+        with self.recipe.planning(state) as planner:
+            return resume_changed(state, self.fresh_after(state), planner, has_same_functions)
+
+    def _gather_cursors(self, state: State, gather: Gather) -> None:
+        """So that all ranks have the same cursors, and none is behind."""
+        rank, world_size, group = self.settings.rank
+        if group is None:
+            return
+        own = {lane: cursor for lane, cursor in state.cursors.items() if lane % world_size == rank}
+        news = gather([state.epoch, state.position, msgspec.json.encode(own).decode()])
+        if len(places := sorted({(epoch, position) for epoch, position, _ in news})) > 1:
+            raise RuntimeError(f"All ranks must call change() at the same step. Their epochs and samples are {places}.")
+        state.cursors = {}
+        for _, _, cursors in news:
+            state.cursors |= msgspec.json.decode(cursors, type=dict[int, LaneCursor])
+
+    def _has_same_functions(self, gather: Gather, state: State) -> bool:
+        """The ranks of a group share the lanes out for this."""
+        if not state.position or not self.recipe.may_give_other_rows:
+            return True
+        rank, world_size, group = self.settings.rank
+        lanes = range(rank, state.lanes, world_size) if group else range(state.lanes)
+        checker = Recipe(self.recipe.described, self.recipe.seed, None, self.recipe.lanes_are_pinned)
+        return all(gather(checker.passes_checks(state, lanes)))
 
     def _could_change(self, saved: Mapping[str, Any]) -> bool:
         try:
-            return bool(self.accept_changed(saved)[1].changes)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return bool(self._go_on(parse_state(saved), lambda state: True)[1].changes)
         except StateMismatchError:
             return False
 
@@ -56,22 +110,23 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
         counts = {lane: all_counts[lane] for lane in self._lanes_to_read(state, topology, has_peers)}
         for message in self._warnings(state, topology, counts):
             iteration.reports.warn_once(message)
-        self.warn_at_start(state, list(counts), iteration.reports)
+        self.warn_at_start(list(counts), iteration.reports)
 
         iteration.owned_lanes = [lane for lane in counts if topology.owner(lane) == rank]
-        batches_are_runs = self.settings.batch_size == state.run and state.position % state.run == 0
+        batches_are_runs = self.settings.batch_size == state.run and (state.position - state.shift) % state.run == 0
         runs = RunBuffer(iteration.executor, state, counts, iteration.reports, self.recipe.policies, batches_are_runs)
         steps = Delivery(iteration, runs, topology, rank, self.settings).steps(self._ending(has_peers))
         yield from self._length.checked(steps, self.recipe, state, iteration.reports) if self._length else steps
 
         faults = (totals.faults for cursor in iteration.last_cursors.values() for totals in cursor.totals.values())
-        if not any(state.ends.values()) and any(faults):
+        if not any(state.ends.values()) and any(faults) and not state.last_change:  # which numbers the samples anew
             raise DataError("Everything in the data was bad and skipped. The log names each fault.")
         self.warn_at_end(state, iteration.reports)
 
     def _topology(self, state: State) -> Topology:
         _, world_size, group = self.settings.rank
-        return Topology(state.lanes, state.run, world_size, self.settings.batch_size, state.position, group is not None)
+        position = state.position - state.shift
+        return Topology(state.lanes, state.run, world_size, self.settings.batch_size, position, group is not None)
 
     def _ending(self, has_peers: bool) -> Ending:
         if self.recipe.described.endless:
@@ -100,7 +155,7 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
         if self.settings.num_workers > len(counts):
             yield (
                 f"This rank has {len(counts)} lanes, so of its {self.settings.num_workers} workers some idle. "
-                "Raise lanes=."
+                "Raise lanes=. A saved run goes on with more lanes under load_state_dict(state, strict=False)."
             )
         live = [lane for lane, count in counts.items() if count > state.run and count != state.ends.get(lane)]
         if any(lane not in state.cursors for lane in live):
@@ -108,12 +163,22 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
                 "Some lanes have no cursor at or before the position, and are replayed from the start of the epoch. "
                 "That is exact, but slow. A checkpoint nearer by, or merge_states over all ranks' states, avoids it."
             )
-        for name, source in self.recipe.sources:
+        for name, source, *_ in self.recipe.uses:
             if state.position and source.reader.access() == "replaying":
                 yield (
                     f"{f'Source {name!r}' if name else 'The stream'} is read through datasets, so a resume replays "
                     "its current shards. Most formats seek unless they are compressed; see explain()."
                 )
+
+
+def _digest_of_change(state: State) -> str:
+    return state.last_change.digest if state.last_change else ""
+
+
+def _has_latest_cursors(state: State) -> bool:
+    """Whether each lane's cursor lies after its last whole run."""
+    cursors = {lane: cursor.count for lane, cursor in state.cursors.items()}
+    return all(count - cursors.get(lane, 0) < state.run for lane, count in state.lane_counts().items())
 
 
 def _repeated_reads(topology: Topology, lanes_read: int) -> str:

@@ -1,4 +1,6 @@
-"""Dealing files to lanes without an index: lay them end to end by size, and cut equal ranges, called places.
+"""Spans of files, and the dealing of shards to lanes for a source that has no sizes. layout.py deals all others.
+
+The shards are laid end to end by their weights and cut into equal ranges, called places.
 
 A *unit* is a part of a file that is best read whole: a row group, or all of a compressed file.
 """
@@ -17,7 +19,10 @@ _HALF = Fraction(1, 2)
 
 
 class Span(NamedTuple):
-    """A fraction of a file. Neighbours use the same fraction, so whatever it is snapped to, they meet."""
+    """A fraction of a file. One span's ``high`` is the next one's ``low``, so they meet however a reader rounds them.
+
+    Only a ``Deal`` sets ``lanes`` and ``crowded``.
+    """
 
     file: int
     low: Fraction = Fraction(0)
@@ -34,10 +39,9 @@ class Span(NamedTuple):
         return self.crowded or self.lanes > 2 * units
 
 
-def default_spread(lanes: int, seekable: bool) -> int:
-    """Each place costs memory and requests; many lanes mix a step well enough among themselves."""
-    places = min(10, 640 // lanes) if seekable else min(2, 128 // lanes)
-    return max(1, places)
+def default_spread(lanes: int) -> int:
+    """How many places a lane reads at once. Each costs memory, and many lanes mix a batch well enough with one each."""
+    return max(1, min(2, 128 // lanes))
 
 
 @cache
@@ -48,7 +52,7 @@ def ranks_by_low_bits(count: int) -> dict[int, int]:
 
 
 class Deal:
-    """One pass over a source. Place ``i`` goes to share ``i % lanes``, so a lane's places lie all over the data.
+    """Which lane reads what in one pass. Place ``i`` goes to share ``i % lanes``, so a lane's lie all over the data.
 
     ``weights`` are the files' sizes. Places are cut at multiples of the mean size of a unit.
     """
@@ -70,7 +74,7 @@ class Deal:
         return range(share, self._places, self._lanes)
 
     def spans(self, place: int, skip: int = 0) -> Iterator[Span]:
-        """The files of a place, less the first ``skip``."""
+        """A span for each file that a place touches, without the first ``skip`` of them."""
         edges = self._edge(place), self._edge(place + 1)
         for slot in self._slots(place)[skip:]:
             start = int(self._starts[slot])

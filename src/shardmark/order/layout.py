@@ -8,8 +8,9 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -30,6 +31,14 @@ class Place(NamedTuple):
     share: tuple[float, float]  # of the span's rows
     opens: float = 0
     closes: float = 1
+
+
+class Shuffling(NamedTuple):
+    """The arguments of ``shuffle``."""
+
+    seed: Annotated[int, msgspec.Meta(ge=0)]
+    buffer_size: Annotated[int, msgspec.Meta(ge=1)]
+    spread: Annotated[int, msgspec.Meta(ge=1)] | None
 
 
 class Spread(NamedTuple):

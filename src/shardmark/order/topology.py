@@ -19,6 +19,10 @@ def divisors(lanes: int) -> set[int]:
     return small | {lanes // size for size in small}
 
 
+def largest_divisor(lanes: int, limit: float) -> int:
+    return max(each for each in divisors(lanes) if each <= max(1, limit))
+
+
 def batches_in_order(step: Sequence[Piece], world_size: int, batch_size: int) -> list[list[Piece]]:
     """Give each rank the next batch. On several ranks, a short step is filled up at its end with repeats."""
     if world_size == 1:

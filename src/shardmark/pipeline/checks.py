@@ -1,55 +1,62 @@
 """Tells whether the rows that a resume passes over are the ones that were used, without looking at any function.
 
-A check is a sum over the rows' origins, with the number of the run's changes so far in its lowest digits.
+A *check* is one number that holds two sums. One is over the rows' origins. The other is over the number of rows that
+a batched function made of each batch, since all of those rows have the same origin. The check of no rows is 0.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from shardmark.errors import StateMismatchError
-from shardmark.pipeline.origins import WITHIN_SOURCE, Tag
+from shardmark.pipeline.origins import WITHIN_SOURCE, SharedCodes, Tag
 
 _PRIME = 1_000_003
-_ERAS = 64
+_LOW_DIGITS = 64  # below the sums, so that the check of some rows is never 0
 
 
-def sum_of_origins(tags: Iterable[Tag]) -> int:
-    """The same for a row whether or not it is tokenized, and for a source wherever it stands in a mixture."""
-    total = 0
+def of_rows(tags: Iterable[Tag], extra: int = 0) -> int:
+    """It is the same whether or not the rows are tokenized, and wherever their source stands in a mixture."""
+    origins, rows_made = extra, 0
     for tag in tags:
         if isinstance(tag, int):
-            total += (tag % WITHIN_SOURCE % _PRIME + 1) ** 3
+            origins += (tag % WITHIN_SOURCE % _PRIME + 1) ** 3
+            continue
+        if isinstance(codes := tag.codes, SharedCodes):
+            codes.total = codes.total or _sum_of_codes(codes)
+            origins += codes.total
+            rows_made += codes.rows_made
         else:
-            total += sum_of_origins(tag.codes)
-            if len(tag.credits) > 1:  # several documents, and where they meet matters
-                total += sum(tokens**2 for _, _, tokens in tag.credits)
-    return total % _PRIME
+            origins += _sum_of_codes(codes)
+        if len(tag.credits) > 1:  # several documents, and where they meet matters
+            origins += sum(tokens**2 for _, _, tokens in tag.credits)
+    return _joined(origins, rows_made)
 
 
-def add_checks(first: int, second: int) -> int:
-    """The check of two stretches of rows together. Either may be 0, for no rows."""
+def add(first: int, second: int) -> int:
+    """The check of two stretches of rows together."""
     if not first or not second:
         return first or second
-    return (first // _ERAS + second // _ERAS) % _PRIME * _ERAS + first % _ERAS
+    (first_origins, first_made), (second_origins, second_made) = _sums(first), _sums(second)
+    return _joined(first_origins + second_origins, first_made + second_made)
 
 
-class Checker(NamedTuple):
-    changes: int  # of the state
+def compare(saved: int, found: int) -> None:
+    """Raise unless a saved check is 0 or fits. One that lacks the second sum is compared by the first alone."""
+    (saved_origins, saved_made), (origins, rows_made) = _sums(saved), _sums(found)
+    if saved and (not found or saved_origins != origins or saved_made not in (0, rows_made)):
+        raise StateMismatchError(
+            "A map or filter gives other rows than when the state was saved: it was edited, or it draws on "
+            "something that is not seeded. Restore it, or go on with load_state_dict(state, strict=False)."
+        )
 
-    def check(self, total: int) -> int:
-        """Never 0, which stands for none."""
-        return total % _PRIME * _ERAS + 1 + self.changes % (_ERAS - 1)
 
-    def compare(self, saved: int, check: int) -> None:
-        self.holds(saved, check // _ERAS)
+def _sum_of_codes(codes: Iterable[int]) -> int:
+    return sum((code % WITHIN_SOURCE % _PRIME + 1) ** 3 for code in codes)
 
-    def holds(self, saved: int, total: int | None) -> bool:
-        """``total`` is None if the rows are too few. A check from before a ``strict=False`` may fail; others raise."""
-        if total is not None and saved // _ERAS == total % _PRIME:
-            return True
-        if saved % _ERAS == self.check(0):
-            raise StateMismatchError(
-                "A map or filter gives other rows than when the state was saved: it was edited, or it draws on "
-                "something that is not seeded. Restore it, or go on with load_state_dict(state, strict=False)."
-            )
-        return False
+
+def _joined(origins: int, rows_made: int) -> int:
+    return (rows_made % _PRIME * _PRIME + origins % _PRIME) * _LOW_DIGITS + 1
+
+
+def _sums(check: int) -> tuple[int, int]:
+    rows_made, origins = divmod(check // _LOW_DIGITS, _PRIME)
+    return origins, rows_made

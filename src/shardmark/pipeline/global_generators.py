@@ -3,6 +3,7 @@
 That happens for every batch, and for every 32 rows of a ``map``, so it has to be quick.
 """
 
+import ctypes
 import random
 from typing import Any, NamedTuple
 
@@ -10,11 +11,13 @@ import numpy as np
 import torch
 from numpy.random import get_bit_generator, set_bit_generator  # type: ignore[attr-defined]  # the stubs omit them
 
+_TWISTER_BYTES = 625 * 4  # the state of numpy's default generator: a table of 624 numbers, and a position in it
+
 
 class _NumpyState(NamedTuple):
     generator: Any  # the bit generator behind numpy.random's functions
     state: dict[str, Any]  # as ``get_state`` gives it
-    next_draws: list[int]  # the generator's next two raw numbers, or none if they do not identify the state
+    signature: bytes  # equal only while the generator is in this state; empty if that cannot be told
 
 
 class GeneratorStates(NamedTuple):
@@ -58,35 +61,15 @@ def _set_numpy_state(saved: _NumpyState) -> None:
 def _get_numpy_state() -> _NumpyState:
     """Avoids ``get_state`` where it can, since that takes as long as a cheap ``map`` takes for six rows.
 
-    Mostly nobody has used numpy's generator since we restored it. We find that out by drawing two numbers: if they are
-    those that follow the restored state, that state is still the answer. Either way, the draws are taken back.
+    Mostly nobody has used numpy's generator since we restored it, and then the restored state is still the answer.
     """
-    generator = get_bit_generator()
-    last = _LastRestored.numpy
-    if last is None or last.generator is not generator or not last.next_draws:
-        return _read_numpy_state(generator, draws_to_take_back=0)
-    for drawn, expected in enumerate(last.next_draws, start=1):
-        if generator.random_raw() != expected:
-            return _read_numpy_state(generator, draws_to_take_back=drawn)
-    np.random.set_state(last.state)
-    return last
-
-
-def _read_numpy_state(generator: Any, draws_to_take_back: int) -> _NumpyState:
-    state: dict[str, Any] = dict(np.random.get_state(legacy=False))
+    generator, last = get_bit_generator(), _LastRestored.numpy
     if type(generator) is not np.random.MT19937:  # the other kinds have small states, which are quick to read
-        return _NumpyState(generator, state, [])
-
-    # MT19937 hands out a table of 624 numbers, and then refills it. So a draw is taken back by moving the position. If
-    # our draw caused a refill, the state is now the start of the new table, from which the same numbers follow.
-    table, position = state["state"]["key"], state["state"]["pos"]
-    state["state"] = {
-        "key": table.tolist(),  # ``set_state`` reads a list many times as fast as an array
-        "pos": max(0, position - draws_to_take_back),
-    }
-    np.random.set_state(state)
-    if state["has_gauss"]:  # the kept normal number can be used up without a draw, so no draw would show that
-        return _NumpyState(generator, state, [])
-    next_draws = generator.random_raw(2).tolist()
-    np.random.set_state(state)
-    return _NumpyState(generator, state, next_draws)
+        return _NumpyState(generator, dict(np.random.get_state(legacy=False)), b"")
+    signature = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)  # it is only read and compared
+    if last and last.generator is generator and last.signature == signature:
+        return last
+    state: dict[str, Any] = dict(np.random.get_state(legacy=False))
+    state["state"]["key"] = state["state"]["key"].tolist()  # ``set_state`` reads a list many times as fast as an array
+    # A normal number that numpy has kept for the next call can be used up without any change to the generator.
+    return _NumpyState(generator, state, b"" if state["has_gauss"] else signature)

@@ -1,16 +1,14 @@
 """What a node is told about the lane that it works for, and what it does about a bad row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from shardmark.checkpoint.chain import Shuffling
-from shardmark.checkpoint.state import Schedule
+from shardmark.checkpoint.plan import Key
 from shardmark.errors import DataError, FetchError, summary
 from shardmark.pipeline.block import Block, Skip
-from shardmark.pipeline.checks import Checker
 from shardmark.pipeline.context import ProcessContext
 from shardmark.pipeline.origins import Tag, first_code
 from shardmark.storage.retry import is_network_error
@@ -48,10 +46,10 @@ class Gauge:
 
 @dataclass
 class LaneWeights:
-    """The weights of a lane's mixture, each from a draw on, and how many draws the mixture has made."""
+    """What a lane and its mixture tell each other about changes of weights."""
 
-    schedules: list[tuple[int, Schedule]] = field(default_factory=list)
-    draws: int = 0
+    first_draws: dict[int, int] = field(default_factory=dict)  # by the position of a change, where the plan lacks it
+    draws: int = 0  # that the mixture has made so far
 
 
 def all_columns(name: str) -> bool:
@@ -65,27 +63,23 @@ class Lane:
     context: ProcessContext
     index: int
     count: int  # of lanes
-    run: int
     seed: int  # the loader's
-    key: tuple[int | str, ...]  # for seeds: the epoch, then the branches and passes on the way down
+    key: Key  # for seeds: the epoch, then the branches and passes on the way down
+    neighbours: Sequence[int] = (0,)  # the lanes that this process reads, as this node sees them
     branch: str = ""
-    source: int = 0  # the number, within the recipe, of the branch's first source
+    source: int = 0  # the number, within the recipe, of the source that is being read
     passes: int = 0  # that are over
-    shuffling: Shuffling | None = None  # of the nearest shuffle above
     wants: Callable[[str], bool] = all_columns  # whether anything above needs a column
-    weights: LaneWeights | None = None  # for the mixture that a resume may reweight
-    scope: tuple[int | str, ...] = ()  # tells apart the passes that have one key, for what lanes share
-    checker: Checker | None = None  # in order 2
+    weights: LaneWeights = field(default_factory=LaneWeights)
+    scope: Key = ()  # tells apart the passes that have one key, for what lanes share
+    is_continued: bool = True  # it is in its first pass, which after a change is the rest of an earlier one
+    only_verifies: bool = False  # it is opened to compare the checks of its cursor, so all inputs are to be opened
     gauge: Gauge = field(default_factory=Gauge)
     done: dict[str, float] = field(default_factory=dict)  # the latest of each input of a combination, by branch
 
     def share(self, index: int) -> int:
         """The part of the data that a lane reads. It moves with each pass, so that no rows are favoured."""
         return (index + self.passes) % self.count
-
-    def neighbours(self) -> list[int]:
-        """The lanes that this process reads, as this node sees them."""
-        return list(dict.fromkeys(index % self.count for index in self.context.lanes))
 
     def error(self, reason: str, tag: Tag) -> DataError:
         """An error that names a row's file and number."""

@@ -2,22 +2,25 @@
 
 ``node.open(lane, cursor)`` yields blocks, each with the cursor after it. Opened at that cursor, the node yields the
 rows that follow. None is the start. Nodes do not change while they run, so all lanes can share them.
+
+A node also declares what it is. Planning, changing, ``with_length`` and ``explain`` ask only these declarations, and
+never for a node's class or its label.
 """
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-import msgspec
-from typing_extensions import Self
-
-from shardmark.checkpoint.cursor import START, Bookmark, Count, Cursor, parse_cursor
+from shardmark.checkpoint.cursor import START, Bookmark, parse_cursor
 from shardmark.checkpoint.fingerprint import branch_name
-from shardmark.checkpoint.state import Fingerprint
+from shardmark.checkpoint.plan import Kind, NodePlan
+from shardmark.checkpoint.state import Fingerprint, State
+from shardmark.order.draws import Schedule
 from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import FaultPolicy, Gauge, Lane
+from shardmark.pipeline.needs import Look, Needs, Size
 from shardmark.pipeline.stream import RowStream
 
 C = TypeVar("C")
@@ -30,33 +33,31 @@ class Node(ABC, Generic[C]):
     cursor_type: Any  # ``C`` again, for validation
     policy: FaultPolicy
     endless = False
-    keeps_count = False  # it gives one row for each of its input's
+
+    kind = Kind.REORDERS
+    """What it does to the rows of its inputs."""
+    skips_rows = False
+    """Whether it may leave out bad rows, beyond what its kind says."""
+    needs_file_order = False
+    """Whether it counts its input's rows from the first, as ``take`` does. Nothing below it can then change."""
+    has_cursor = True
+    """Whether it has a cursor of its own, and so a record in the plan."""
+    runs_as_team = False
+    """Whether it does better on the rows of a team as a whole, and so comes before they are dealt to lanes."""
+    tells_time = False
+    """Whether ``time_of`` says how far it is. A shuffled concatenation needs that of all nodes below it."""
+    passes: int | None = None
+    """The number of passes that it makes over its input, if it repeats that."""
+    makes_batches = False
+    """Whether its rows are tensors that are ready for a model, which a trainer must not prepare again."""
+    tokens_a_row: int | None = None
+    """The length of its rows, if it makes them all of one length."""
+
+    # Running
 
     @abstractmethod
     def open(self, lane: Lane, cursor: C | None) -> Blocks[C]:
         """Open the inputs at once, so that they start to read ahead, and return the lazy blocks."""
-
-    @abstractmethod
-    def fingerprint(self) -> Fingerprint:
-        """Everything about this node and those below it that decides the order."""
-
-    def inputs(self) -> dict[str, "AnyNode"]:
-        """By the name of their branch; a stage's one input is named ""."""
-        return {}
-
-    def with_inputs(self, inputs: dict[str, "AnyNode"]) -> "AnyNode":
-        """A copy that reads from other nodes."""
-        return self
-
-    def progress(self, saved: object) -> float:
-        """About how far through its input a cursor is, from 0 to 1. It is of use only under a shuffle in order 2."""
-        cursor: C | None = parse_cursor(self.cursor_type, saved)
-        inner = [] if cursor is None else self.input_cursors(cursor)
-        return max((node.progress(each) for node, each in inner), default=0.0)
-
-    def input_cursors(self, cursor: C) -> list[tuple["AnyNode", object]]:
-        """The inputs' cursors within this node's."""
-        return []
 
     def resume(self, lane: Lane, saved: object) -> Blocks[object]:
         """As ``open``, for a cursor that may have come through JSON."""
@@ -64,22 +65,33 @@ class Node(ABC, Generic[C]):
 
     def stream(self, lane: Lane, bookmark: Bookmark = START) -> RowStream:
         lane = replace(lane, gauge=Gauge())
-        checker = lane.checker if self.calls_functions() else None
-        rows = RowStream(self.resume(lane, bookmark.cursor), self.policy, bookmark, checker, lane.gauge)
-        rows.may_end_early = bool(lane.checker and lane.checker.changes)
-        return rows
+        return RowStream(self.resume(lane, bookmark.cursor), self.policy, bookmark, self.calls_functions(), lane.gauge)
 
-    def calls_functions(self) -> bool:
-        """Whether its rows depend on a function of the user's, which may have been edited since a state was saved."""
-        return any(node.calls_functions() for node in self.inputs().values())
+    def input_cursors(self, cursor: C) -> list[tuple["AnyNode", object]]:
+        """The inputs' cursors within this node's."""
+        return []
 
-    def cursors(self, saved: object) -> Iterator[tuple["AnyNode", Any]]:
-        """Validate a saved cursor, and yield it and all those within it, each with its node."""
+    def validate(self, saved: object) -> None:
+        """Raise unless a saved cursor, and all those within it, are well formed."""
         cursor: C | None = parse_cursor(self.cursor_type, saved)
-        if cursor is not None:
-            yield self, cursor
-            for node, inner in self.input_cursors(cursor):
-                yield from node.cursors(inner)
+        for node, inner in [] if cursor is None else self.input_cursors(cursor):
+            node.validate(inner)
+
+    def time_of(self, saved: object) -> float:
+        """A shuffled source gives each row a time from 0 to 1. This is the time that a cursor has reached."""
+        cursor: C | None = parse_cursor(self.cursor_type, saved)
+        inner = [] if cursor is None else self.input_cursors(cursor)
+        return max((node.time_of(each) for node, each in inner), default=0.0)
+
+    # The tree
+
+    def inputs(self) -> dict[str, "AnyNode"]:
+        """By the name of their branch; a stage's one input is named ""."""
+        return {}
+
+    def with_inputs(self, inputs: dict[str, "AnyNode"]) -> "AnyNode":
+        """A copy that reads from other nodes."""
+        return copy.copy(self)
 
     def nodes(self, name: str = "") -> Iterator[tuple[str, "AnyNode"]]:
         """This node and all below it, each with the name of its branch."""
@@ -97,118 +109,84 @@ class Node(ABC, Generic[C]):
         """The nodes of a class, from this one down."""
         return [node for _, node in self.nodes() if isinstance(node, kind)]
 
+    # Declarations
+
+    def fingerprint(self) -> Fingerprint:
+        """Everything about this node and those below it that decides the order."""
+        raise NotImplementedError("Only the nodes of a recipe have a fingerprint, and not those that a plan adds.")
+
+    @property
+    def keeps_count(self) -> bool:
+        """Whether it gives as many rows as its inputs do."""
+        return False
+
+    def count_rows(self, input_rows: int) -> int | None:
+        """Given those of all its inputs. None if only a pass over the data can tell."""
+        return input_rows if self.keeps_count else None
+
+    def calls_functions(self) -> bool:
+        """Whether its rows depend on a function of the user's, which may have been edited since a state was saved."""
+        return any(node.calls_functions() for node in self.inputs().values())
+
+    def mixture_weights(self) -> Schedule | None:
+        """Those of the mixture on its main line, which a resume may change."""
+        return None
+
+    def limited(self, skip: int, take: int | None) -> "AnyNode | None":
+        """A node that gives only these of its rows, by moving the limit down to the files. None if it cannot."""
+        return None
+
+    # Planning
+
+    def simplified(self) -> "AnyNode":
+        """The tree that is planned in place of this one. No look at the data may change its shape."""
+        return self.with_inputs({name: node.simplified() for name, node in self.inputs().items()})
+
+    def is_needless(self, needs: Needs) -> bool:
+        """Whether it can be left out, given what is needed of it."""
+        return False
+
+    def input_needs(self, needs: Needs) -> Needs:
+        """What it needs of its inputs, given what is needed of it."""
+        return replace(needs, feeds_shuffle=False, feeds_samples=False)
+
+    def estimate(self, inputs: Size) -> Size:
+        """About how much it gives, from how much its inputs do. It had better err on the low side."""
+        return inputs
+
+    def count_teams(self, look: Look, needs: Needs) -> int:
+        """As how many lanes it can run and still be fair, and lose next to nothing: a divisor of ``needs.lanes``."""
+        return needs.lanes
+
+    def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> NodePlan:
+        """Its record in the plan, given those of its inputs."""
+        raise NotImplementedError("Only the nodes of a recipe are planned.")
+
+    def fits(self, plan: NodePlan) -> bool:
+        """Whether a saved record is of the kind that ``plan`` makes."""
+        return False
+
+    def following(self, plan: Any, inputs: dict[str, "AnyNode"]) -> "AnyNode":
+        """The node that runs, given the record that ``plan`` made and the inputs that run."""
+        return self.with_inputs(inputs)
+
+    # Reports
+
+    def explained(self) -> Mapping[str, str]:
+        """What ``explain`` says of it beyond its label, by heading."""
+        return {}
+
+    def shared_memory(self) -> Mapping[object, int]:
+        """The bytes of each large object that it needs once on a rank."""
+        return {}
+
+    def warning_at_start(self) -> str | None:
+        return None
+
+    def warning_at_end(self, state: State) -> str | None:
+        """Given the state at the end of an epoch."""
+        return None
+
 
 AnyNode = Node[Any]
 N = TypeVar("N", bound=AnyNode)
-
-
-class SingleInput(Node[C]):
-    """A node with one input. ``label`` is its line in the fingerprint; one that cannot change the order has none."""
-
-    def __init__(self, parent: AnyNode, label: str) -> None:
-        self.parent = parent
-        self.label = label
-        self.policy = parent.policy
-        self.endless = parent.endless
-
-    def fingerprint(self) -> Fingerprint:
-        lines = self.parent.fingerprint()
-        if self.label:
-            lines[""] = [*lines[""], self.label]
-        return lines
-
-    def inputs(self) -> dict[str, AnyNode]:
-        return {"": self.parent}
-
-    def with_parent(self, parent: AnyNode) -> Self:
-        node = copy.copy(self)
-        node.parent = parent
-        node.endless = self.endless or parent.endless
-        return node
-
-    def with_inputs(self, inputs: dict[str, AnyNode]) -> AnyNode:
-        return self.with_parent(inputs[""])
-
-
-class StageCursor(Cursor, frozen=True):
-    """Where a stage takes up its input again. A stage that has more to remember adds fields."""
-
-    input: Bookmark
-
-
-class WindowCursor(StageCursor, frozen=True):
-    """Of a stage that gives out a whole window at a time. ``input`` is where the next one begins."""
-
-    window: Count  # its number
-
-
-S = TypeVar("S", bound=StageCursor)
-
-
-class Stage(SingleInput[S]):
-    """A node that takes rows from its input and yields others. Most stages are of this kind.
-
-    To resume exactly, it must take amounts that depend on nothing but its cursor and the rows, and pass each of the
-    input's skips on once.
-    """
-
-    start: S  # the cursor in front of the first row
-    sets_gauge = False
-
-    @abstractmethod
-    def blocks(self, rows: RowStream, lane: Lane, cursor: S) -> Blocks[S]:
-        """The output from ``cursor`` on. ``rows`` stands at ``cursor.input``."""
-
-    def input_lane(self, lane: Lane) -> Lane:
-        """What the input is told. A stage that reads columns must ask for them here."""
-        return lane
-
-    def open(self, lane: Lane, cursor: S | None) -> Blocks[S]:
-        cursor = cursor or self.start
-        rows = self.parent.stream(self.input_lane(lane), cursor.input)
-        return self._gauged(self.blocks(rows, lane, cursor), rows, lane.gauge)
-
-    def starting_at(self, bookmark: Bookmark) -> S:
-        """The cursor from which it begins afresh, on an input that is under way."""
-        return msgspec.structs.replace(self.start, input=bookmark)
-
-    def _gauged(self, blocks: Blocks[S], rows: RowStream, gauge: Gauge) -> Blocks[S]:
-        """A block is as far as the input that was taken for it. A stage that holds much back sets the gauge itself."""
-        rows.load()
-        gauge.after = rows.done
-        for item in blocks:
-            if not self.sets_gauge:
-                gauge.before, gauge.after = gauge.after, rows.done
-            yield item
-
-    @property
-    def cursor_type(self) -> type[S]:
-        return type(self.start)
-
-    def input_cursors(self, cursor: S) -> list[tuple[AnyNode, object]]:
-        return [(self.parent, cursor.input.cursor)]
-
-
-class BlockStage(SingleInput[object]):
-    """A node that changes each block by itself, and so needs no cursor but its input's."""
-
-    cursor_type = object
-
-    @property
-    def keeps_count(self) -> bool:  # type: ignore[override]
-        return not self.policy.skip
-
-    @abstractmethod
-    def converter(self, lane: Lane) -> Callable[[Block], Block]:
-        """The function that changes this lane's blocks."""
-
-    def input_lane(self, lane: Lane) -> Lane:
-        return lane
-
-    def open(self, lane: Lane, cursor: object) -> Blocks[object]:
-        convert = self.converter(lane)
-        blocks = self.parent.resume(self.input_lane(lane), cursor)
-        return ((convert(block), after) for block, after in blocks)
-
-    def input_cursors(self, cursor: object) -> list[tuple[AnyNode, object]]:
-        return [(self.parent, cursor)]

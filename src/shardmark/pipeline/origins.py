@@ -77,6 +77,16 @@ class Trace(NamedTuple):
         return sum(rows for _, rows, _ in self.credits)
 
 
+class SharedCodes(tuple[int, ...]):
+    """The codes of a whole batch, which each of the rows that a function made of it has as its origin.
+
+    A check needs their sum for each of those rows, so it is kept here.
+    """
+
+    rows_made = 0
+    total: int | None = None
+
+
 Tag = int | Trace
 """What each row of a block carries: a code, or a trace."""
 

@@ -1,15 +1,16 @@
 """How a stage reads its input: any number of rows at a time, with a bookmark to come back to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from shardmark.checkpoint.cursor import START, Bookmark, require
+from shardmark.pipeline import checks
 from shardmark.pipeline.block import Block, join
-from shardmark.pipeline.checks import Checker, sum_of_origins
 from shardmark.pipeline.lane import FaultPolicy, Gauge
-from shardmark.pipeline.origins import NOWHERE
+from shardmark.pipeline.origins import NOWHERE, Tag
 from shardmark.pipeline.read_ahead import ReadAhead
 
+_ROWS_PASSED_OVER = 1024  # at a time
 _MAX_BLOCKS_BEHIND = 1000
 """A bookmark points into the block after its cursor, or a few further where another release cut other blocks."""
 
@@ -17,7 +18,7 @@ _MAX_BLOCKS_BEHIND = 1000
 class RowStream:
     """``blocks`` must have been opened at the bookmark's cursor. The rows that it has used are passed over.
 
-    With a ``checker``, they are first compared with the bookmark's check. If that may fail and does, they come again.
+    If it ``has_checks``, they are first compared with the bookmark's check.
     """
 
     def __init__(
@@ -25,10 +26,10 @@ class RowStream:
         blocks: Iterator[tuple[Block, object]],
         policy: FaultPolicy,
         bookmark: Bookmark = START,
-        checker: Checker | None = None,
+        has_checks: bool = False,
         gauge: Gauge | None = None,
     ) -> None:
-        self.checker = checker
+        self.has_checks = has_checks
         self.max_blocks_behind = _MAX_BLOCKS_BEHIND
         self.may_end_early = False  # in front of the bookmark
         self.done_at_first = 0.0  # once a block has been loaded
@@ -41,14 +42,18 @@ class RowStream:
         self._saved_check = bookmark.check  # until the first block is loaded
         self._held: Block | None = None
         self._after: object = None
-        self._summed = self._sum = 0  # so many of the held rows, and the sum of their origins
+        self._checked = self._check = 0  # so many of the held rows, and their check
 
     def bookmark(self) -> Bookmark:
-        if self._held is None or not self.checker or not self._used:
+        if self._held is None or not self.has_checks or not self._used:
             return Bookmark(self._before, self._used, self._saved_check)
-        self._sum += sum_of_origins(self._held.tags[self._summed : self._used])
-        self._summed = self._used
-        return Bookmark(self._before, self._used, self.checker.check(self._sum))
+        self._check = checks.add(self._check, checks.of_rows(self._held.tags[self._checked : self._used]))
+        self._checked = self._used
+        return Bookmark(self._before, self._used, self._check)
+
+    def check_of(self, tags: Iterable[Tag], extra: int = 0) -> int:
+        """For the cursor of a stage that passes over these rows when it resumes. It is 0 if no function made them."""
+        return checks.of_rows(tags, extra) if self.has_checks else 0
 
     @property
     def done(self) -> float:
@@ -110,6 +115,10 @@ class RowStream:
         block = self.take(count)
         return block if block.tags or block.skips else None
 
+    def pass_over(self, count: int) -> None:
+        while count and (block := self.next(min(count, _ROWS_PASSED_OVER))):
+            count -= len(block)
+
     def take_skips(self) -> list[Block]:
         """Take the blocks without rows that come next. After this, ``load`` gives a row or the end."""
         taken = []
@@ -122,11 +131,11 @@ class RowStream:
         self._before = self._after
         self._used = used_of_next
         self._held = None
-        self._summed = self._sum = 0
+        self._checked = self._check = 0
 
     def _verify(self) -> None:
         saved, self._saved_check = self._saved_check, 0
-        if not self.checker:
+        if not self.has_checks:
             return
         items: list[tuple[Block, object]] = []
         rows = blocks = 0
@@ -137,6 +146,6 @@ class RowStream:
             require(blocks <= self.max_blocks_behind, "a cursor lies far beyond its block")
         self._blocks = chain(items, self._blocks)
         tags = [tag for block, _ in items for tag in block.tags][: self._used]
-        is_known = NOWHERE not in tags  # a source that has left a mixture is not read
-        if is_known and not self.checker.holds(saved, sum_of_origins(tags) if len(tags) == self._used else None):
-            self._used = 0
+        is_short = len(tags) < self._used
+        if NOWHERE not in tags and not (is_short and self.may_end_early):  # a dropped source's rows are not read
+            checks.compare(saved, 0 if is_short else checks.of_rows(tags))

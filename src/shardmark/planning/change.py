@@ -1,44 +1,56 @@
-"""``load_state_dict(state, strict=False)``: makes of a saved state one that another recipe goes on from.
+"""Makes of a saved state one that goes on under another recipe, other lanes or another batch size, and loses no row.
 
-Every lane gets a new cursor at the position. So no later state, however old some of its cursors, needs the old recipe.
+It takes the gentlest way that will do. If nothing has changed, all cursors stay. They also stay under new weights
+(weights.py) and in runs of another length. After any other change a fresh plan starts on what is left (restart.py).
 """
 
-import copy
 import math
 from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import replace as with_fields
 
 import msgspec
 from msgspec.structs import replace
 
-from shardmark.checkpoint import comparison
-from shardmark.checkpoint.chain import Above, Chain, Link, NewStart
-from shardmark.checkpoint.cursor import START, Bookmark, parse_cursor, require
-from shardmark.checkpoint.fingerprint import branch_name, check_same_recipe
-from shardmark.checkpoint.state import LaneCursor, State
+from shardmark.checkpoint.fingerprint import differences, outermost
+from shardmark.checkpoint.plan import (
+    MixturePlan,
+    NodePlan,
+    OldLanesPlan,
+    SourcePlan,
+    UnreadPlan,
+    find,
+    main_mixture,
+)
+from shardmark.checkpoint.state import LaneCursor, LastChange, State, Totals
 from shardmark.errors import StateMismatchError
 from shardmark.order.seeds import digest
-from shardmark.order.sequence import samples_before
-from shardmark.pipeline.node import AnyNode, Stage, StageCursor
-from shardmark.planning import chains
-from shardmark.planning.rechain import Continued, Rechaining
-from shardmark.planning.rewind import STAGE_LABELS, Spot, below_stage, may_move_rows, rewind
-from shardmark.planning.unmix import split_among_sources
-from shardmark.stages.mix import Mix
-from shardmark.stages.repeat import Repeat, RepeatCursor
-
-T = TypeVar("T")
+from shardmark.planning import matching, weights
+from shardmark.planning.planner import Planner
+from shardmark.planning.restart import Restart
+from shardmark.planning.shapes import of_recipe, shape_of
+from shardmark.planning.spots import (
+    Level,
+    Notes,
+    all_levels,
+    as_old_lanes,
+    draw_cursor,
+    levels_below,
+    spots_of,
+    top_level,
+    undealt,
+)
+from shardmark.sources.source import Source
 
 _MOST_ROWS_A_SAMPLE = 1 << 20
 
 
 @dataclass(frozen=True)
 class ChangeReport:
-    """What `load_state_dict(state, strict=False)` found. No row that was still to come is lost.
+    """What `load_state_dict(state, strict=False)` or `change` found. No row that was still to come is lost.
 
     Attributes:
-        changes: A line for each. An edited function shows only when it runs, and is not among them.
-        max_repeated_rows: A bound on the rows that come again. It allows for edited functions.
+        changes: A line for each.
+        max_repeated_rows: A bound on the delivered rows that come again. The real number is often far lower.
 
     Example:
         ```python
@@ -53,211 +65,227 @@ class ChangeReport:
         return "\n".join([*self.changes, f"at most {self.max_repeated_rows:,} rows come again"])
 
 
+NO_CHANGE = ChangeReport((), 0)
+
+
 class Change:
-    """``root`` is the new recipe, simplified for the saved order, and ``fresh`` the state that it would start from."""
+    """``fresh`` is the state that today's recipe would start from, on the lanes that the run is to have.
 
-    def __init__(self, saved: State, fresh: State, root: AnyNode) -> None:
-        self._old = saved
+    ``tops`` are the levels from which to go down. By default they are those of the saved plan.
+    """
+
+    def __init__(self, saved: State, fresh: State, planner: Planner, tops: list[Level] | None = None) -> None:
+        self._saved = saved
         self._fresh = fresh
-        self._root = root
-        self._bottom, self._stages = chains.split(root)
-        require(
-            all(map(saved.fingerprint.get, ["", *comparison.source_names(saved)])), "its fingerprint lacks a source"
+        self._planner = planner
+        self._tree = saved.plan.tree and weights.with_noted_draws(saved, saved.plan.tree)
+        if tops is None:
+            _require_known_position(saved)
+        self._tops = [top_level(saved, self._tree)] if self._tree else list(tops or ())
+        self._tops += [Level(of_recipe(each), spots_of(each, each.lanes)) for each in saved.plan.parked.values()]
+        self._old_sources = [each for top in self._tops for each in find(top.node, SourcePlan, ordinary=True)]
+        self._matches = self._match_sources()
+        self._notes = self._read_notes()
+
+    def keeping_cursors(self) -> State | None:
+        """The state with all its cursors, if at most a mixture's weights and sources have changed."""
+        tree, outline = self._tree, self._planner.outline()
+        is_renamed = any(old != match.branch for old, match in self._matches.items())
+        if tree is None or is_renamed or self._saved.lanes != self._fresh.lanes:
+            return None
+        state = self._with_todays_recipe(self._saved.copy())
+        if shape_of(tree) == shape_of(outline):
+            return state
+        if shape_of(tree, with_main_mixture=False) != shape_of(outline, with_main_mixture=False):
+            return None
+
+        reweighting = weights.Reweighting(state, tree, outline, self._exact_level_of_mixture(tree))
+        added_inputs = self._plan_inputs(reweighting.added, tree) if reweighting.is_possible() else None
+        if added_inputs is None:
+            return None
+        state.plan = replace(state.plan, tree=reweighting.apply(added_inputs))
+        state.last_change = replace(state.last_change or LastChange(0), position=state.position)
+        state.cursors = {lane: _without_notes_from(state.position, each) for lane, each in state.cursors.items()}
+        return in_new_runs(state, state.run) if state.ends else state  # the lanes may now end elsewhere
+
+    def restarted(self, functions_are_same: bool = True) -> tuple[State, int]:
+        """The state of a fresh plan that starts on what is left, and a bound on the rows that come again."""
+        saved, fresh = self._saved, self._fresh
+        tops = list(map(self._as_of_today, self._tops))
+        levels = [level for top in tops for level in all_levels(top, self._notes)]
+        sources = {match.branch: match.source for match in self._matches.values()}
+        restart = Restart(levels, sources, saved.lanes == fresh.lanes, functions_are_same)
+        tree = self._planner.plan(fresh.lanes, fresh.run)
+        if mixture := main_mixture(tree):
+            tree = weights.with_main_mixture(tree, drawn_before=self._count_drawn(mixture, levels))
+        tree = restart.join(tree, fresh.lanes)
+        parked = self._parked(tops, levels, sources)
+
+        state = self._with_todays_recipe(replace(saved, known=saved.position, ends={}, dropped={}))
+        state.plan = replace(
+            state.plan, lanes=fresh.lanes, run=fresh.run, tree=tree, began_at=saved.position, parked=parked
         )
-        self._shared = comparison.shared_sources(saved, fresh)
-        self._chains = saved.chains or (_chains_of_order_1(saved) if saved.order == 1 else {})
-        # It begins with a whole run, which moves the position only after an earlier change of batch size.
-        self._position = -(-saved.position // saved.run) * saved.run
-        self._counts = list(samples_before(self._position, range(saved.lanes), saved.run, {}).values())
-        self._cursors = [saved.cursors.get(lane) or LaneCursor() for lane in range(saved.lanes)]
-        self._behind = [count - cursor.count for count, cursor in zip(saved.lane_counts().values(), self._cursors)]
+        first_lane = _next_lane(saved) if saved.lanes == fresh.lanes else 0
+        state.cursors = dict(enumerate(self._first_cursors(first_lane)))
+        origin = digest(msgspec.json.encode(state.plan).decode())
+        state.last_change = LastChange(saved.position, saved.position - first_lane * fresh.run, True, origin)
+        return state, self._at_most_delivered(restart.rows_again)
 
-    def apply(self) -> tuple[State, ChangeReport]:
-        self._check()
-        changes = tuple(comparison.list_changes(self._old, self._fresh, self._shared))
-        if not self._old.position:
-            start = replace(self._fresh, lanes=self._old.lanes, run=self._old.run, order=self._old.order)
-            return start.at_start(self._old.epoch), ChangeReport(changes, 0)
-        require("" in self._chains, "it does not say how its recipe was arranged")
-        if not changes and not self._root.calls_functions():
-            return self._old.copy(), ChangeReport((), 0)
-        state = self._start_state()
-        main = self._keep_mixture(state) if self._is_mixed_as_before() else self._continue_sources(state)
-        state.chains[""] = main.chain
-        state.cursors = {lane: self._cursor(lane, bookmark, state) for lane, bookmark in enumerate(main.bookmarks)}
-        bookmarks = msgspec.json.encode(main.bookmarks)
-        state.new_start = NewStart(state.position, digest(bookmarks.decode()))
-        return state, ChangeReport(changes, self._at_most_all(main.again))
+    def lines(self) -> tuple[str, ...]:
+        """What has changed, for people to read."""
+        saved, fresh = self._saved, self._fresh
+        names = {outermost(old): outermost(match.branch) for old, match in self._matches.items()}
+        lines = [f"the lanes were {saved.lanes} and are {fresh.lanes}"] if saved.lanes != fresh.lanes else []
+        for old, (branch, _, added) in self._matches.items():
+            lines += [f"source {old or 'data'!r} goes on as {branch or 'data'!r}"] * (old != branch)
+            lines += [f"source {branch or 'data'!r} has {len(added)} more files"] * bool(added)
+        then, now = (sorted(each.weights[0][1]) if each.weights else [] for each in (saved, fresh))
+        lines += [f"source {name!r} is no longer read" for name in then if name not in names]
+        lines += [f"source {name!r} starts from its beginning" for name in now if name not in names.values()]
 
-    def _check(self) -> None:
-        old, fresh = self._old, self._fresh
-        if old.known != old.position or (old.position and not self._chains):
-            raise StateMismatchError(
-                "The state was saved right after a seek. Take a step before you change the recipe."
-            )
-        if not self._shared:
-            raise StateMismatchError("The state and this recipe have no source in common. Start without the state.")
-        for name, old_name in self._shared.items():
-            try:
-                check_same_recipe(_only_data(old, old_name), _only_data(fresh, name))
-            except StateMismatchError as error:
-                raise StateMismatchError(
-                    f"{error} Not even strict=False can change a source's files, or what lies under take, skip or an "
-                    "interleave. Leave files out with exclude=, and add them as another source of mix()."
-                ) from None
+        shared = saved.fingerprint.keys() & fresh.fingerprint.keys()
+        theirs, ours = ({name: each.fingerprint[name] for name in shared} for each in (saved, fresh))
+        lines += differences(theirs, ours, "the state", "this loader")
+        if fresh.weights and saved.weights != fresh.weights:
+            lines.append(f"the weights are now {fresh.weights}")
+        return tuple(lines)
 
-    def _start_state(self) -> State:
-        old, fresh = self._old, self._fresh
-        findings = {new: each for key, each in old.findings.items() if (new := self._new_name(key)) is not None}
-        return replace(
-            fresh,
-            **{
-                name: copy.copy(getattr(old, name))
-                for name in ("epoch", "step", "lanes", "run", "order", "teams", "spreads")
-            },
-            position=self._position,
-            known=self._position,
-            findings=findings,
-            chains={},
-            changes=old.changes + 1,
-        )
+    def _match_sources(self) -> matching.Matches:
+        builder = self._planner.builder
+        todays = {branch: node for branch, node in builder.root.nodes() if isinstance(node, Source)}
+        for unread in (each for top in self._tops for each in find(top.node, UnreadPlan)):
+            if unread.branch in {"", *map(outermost, todays)} and not (unread.branch == "" and self._fresh.weights):
+                raise matching.other_data([f"the state has {unread.saved.lines['']}"])
+        matches = matching.match_sources(self._old_sources, todays)
+        matching.check_matches(matches, self._saved, self._fresh)
+        for old in {each.branch: each for each in reversed(self._old_sources)}.values():
+            match = matches.get(old.branch)
+            if match and (old.extent or old.held_out or match.source.holdouts):
+                matching.check_same_rows_held_out(match, old, builder)
+        return matches
 
-    def _is_mixed_as_before(self) -> bool:
-        """Whether a mixture under other stages is as it was, and all lanes have taken up its latest weights."""
-        old, fresh = self._old, self._fresh
-        if not comparison.is_mixture(old) or not isinstance(self._bottom, Mix) or self._root is self._bottom:
-            return False
-        are_same = comparison.source_names(old) == comparison.source_names(fresh) and all(
-            lines == old.fingerprint.get(name) if name else lines[0] == old.fingerprint[""][0]
-            for name, lines in fresh.fingerprint.items()
-        )
-        noted = (each.position in cursor.first_draws for each in old.weight_changes[1:] for cursor in self._cursors)
-        source_chains = [chain.links for name, chain in self._chains.items() if name]
-        can_be_checked = old.order > 1 or not any(map(may_move_rows, source_chains))
-        is_dealt_alike = not any(
-            link.kind == "deal" and may_move_rows(links[:index])
-            for links in source_chains
-            for index, link in enumerate(links)
-        )
-        return are_same and all(noted) and can_be_checked and is_dealt_alike
+    def _read_notes(self) -> Notes:
+        mixture = next(filter(None, (main_mixture(top.node) for top in self._tops)), None)
+        passes: dict[str, int] = {}
+        for cursor in self._saved.cursors.values():
+            for name, totals in cursor.totals.items():
+                passes[self._todays_name(name)] = max(passes.get(self._todays_name(name), 0), totals.passes)
+        return Notes(weights.noted_first_draws(self._saved, mixture) if mixture else {}, passes)
 
-    def _keep_mixture(self, state: State) -> Continued:
-        state.weight_changes = self._old.weight_changes
-        state.chains = dict(self._chains)
-        return Rechaining(self._chains[""], self._root, self._old).go_on(self._top_spots(), self._counts)
+    def _todays_name(self, old_branch: str) -> str:
+        return self._matches[old_branch].branch if old_branch in self._matches else old_branch
 
-    def _continue_sources(self, state: State) -> Continued:
-        """Each shared source by itself, and a new mixture afresh on top of them."""
-        spots = self._spots_of_sources()
-        branches = {}
-        for name, old_name in self._shared.items():
-            node = self._bottom.sources[name] if isinstance(self._bottom, Mix) else self._root
-            chain = self._chain_of(old_name)
-            excludes = (
-                comparison.branch(self._old, old_name).exclusion != comparison.branch(self._fresh, name).exclusion
-            )
-            if excludes and chains.split(node)[0].inputs():
-                raise StateMismatchError("exclude= cannot change in mid-epoch under take, skip or a concatenation.")
-            chain, bookmarks, again = Rechaining(chain, node, self._old, excludes).go_on(spots[old_name], self._counts)
-            branches[name] = Continued(chain, [Bookmark(StageCursor(each), 0) for each in bookmarks], again)
-        if not isinstance(self._bottom, Mix):
-            return branches[""]
-        state.chains = {name: each.chain for name, each in branches.items()}
-        return self._start_mixture(self._bottom, branches)._replace(again=sum(each.again for each in branches.values()))
+    def _with_todays_recipe(self, state: State) -> State:
+        """What a state knows of a dropped source stays, so that it is checked when it comes back."""
+        fresh, renamed = self._fresh, {outermost(old) for old in self._matches}
+        stays = {name for name in state.fingerprint if fresh.weights and name and outermost(name) not in renamed}
+        state.fingerprint = {name: state.fingerprint[name] for name in sorted(stays)} | fresh.fingerprint
+        state.contents = {name: each for name, each in state.contents.items() if name in stays} | fresh.contents
+        options = {name: each for name, each in state.reader_options.items() if name in stays}
+        state.reader_options, state.weights = options | fresh.reader_options, fresh.weights
+        state.plan = replace(state.plan, seed=fresh.plan.seed)
+        return state
 
-    def _top_spots(self) -> list[Spot]:
-        """A cursor that is old is moved up to the position. Those rows have no check."""
-        spots = []
-        for cursor, behind in zip(self._cursors, self._behind):
-            bookmark = parse_cursor(Bookmark, cursor.bookmark) or START
-            require(behind >= 0, "a cursor lies beyond the position")
-            spot = Spot(Bookmark(bookmark.cursor, bookmark.rows + behind) if behind else bookmark)
-            skipped = sum(totals.skipped_rows for totals in cursor.totals.values())  # a dropped stage may have left out
-            spots.append(spot._replace(again=skipped))
-        return spots
+    def _exact_level_of_mixture(self, tree: NodePlan) -> Level | None:
+        """None unless each of the mixture's draws has become one sample of the same lane."""
+        root = self._planner.builder.root
+        keeps_count = all(node.keeps_count for node in list(root.main_line())[:-1])
+        has_skipped = any(totals.skipped_rows for totals in self._saved.totals().values())
+        if weights.buffers_draws(tree) or not keeps_count or (has_skipped and weights.stages_above(tree)):
+            return None
+        levels = all_levels(self._tops[0], self._notes)
+        level = undealt(next(level for level in levels if isinstance(level.node, MixturePlan)))
+        return level if len(level.spots) == self._saved.lanes else None
 
-    def _spots_of_sources(self) -> dict[str, list[Spot]]:
-        """At the top of each old source's chain, below the node that keeps its seeds."""
-        spots = {"": self._top_spots()}
-        if comparison.is_mixture(self._old):
-            at_mixture = rewind(self._chains[""].links, spots[""], self._old.run)
-            if any(any(spot.passes) for spot in at_mixture):
-                raise StateMismatchError("A mixture that is itself repeated cannot change after its first pass.")
-            spots = split_among_sources(self._old, at_mixture, self._cursors)
-        for name in self._shared.values():
-            if self._chain_of(name, as_saved=True).key is not None:
-                spots[name] = [below_stage("", spot) for spot in spots[name]]
-        return spots
+    def _plan_inputs(self, names: set[str], tree: NodePlan) -> dict[str, NodePlan] | None:
+        """Of sources that join the mixture. None if a fresh plan would run the mixture as other teams."""
+        if not names:
+            return {}
+        old, new = main_mixture(tree), main_mixture(self._planner.plan(self._saved.lanes, self._saved.run))
+        assert old and new
+        return {name: new.inputs[name] for name in sorted(names)} if old.lanes == new.lanes else None
 
-    def _chain_of(self, name: str, as_saved: bool = False) -> Chain:
-        """Of an old source, with the key that its seeds have had."""
-        require(name in self._chains, "it does not say how a source was arranged")
-        chain = self._chains[name]
-        if as_saved or chain.key is not None:
-            return chain
-        passes = [0 for link in self._chains[""].links if link.kind == "repeat" and not link.flag]
-        return replace(chain, key=(*passes, name) if name else ())
+    def _as_of_today(self, level: Level) -> Level:
+        nodes = {id(spot.node): spot.node for spot in level.spots}
+        nodes = {identity: matching.as_of_today(node, self._matches) for identity, node in nodes.items()}
+        spots = [with_fields(spot, node=nodes[id(spot.node)]) for spot in level.spots]
+        return Level(of_recipe(matching.as_of_today(level.node, self._matches)), spots, level.passes)
 
-    def _start_mixture(self, mixture: Mix, branches: dict[str, Continued]) -> Continued:
-        links = chains.links_of(self._stages)
-        shuffling = next(filter(None, map(chains.shuffling_of, links)), None)
-        bookmarks = []
-        for lane, count in enumerate(self._counts):
-            tokens = sum(totals.tokens for totals in self._cursors[lane].totals.values())
-            inputs = {name: each.bookmarks[lane] for name, each in branches.items()}
-            bookmark = Bookmark(mixture.starting_at(inputs, count, tokens), 0)
-            for stage in self._stages:
-                if isinstance(stage, Repeat):
-                    bookmark = Bookmark(RepeatCursor(0, bookmark.cursor), 0)
-                elif isinstance(stage, Stage):
-                    bookmark = Bookmark(stage.starting_at(bookmark), 0)
-            bookmarks.append(bookmark)
-        return Continued(Chain(Above(len(bookmarks), len(bookmarks), shuffling=shuffling), links), bookmarks, 0)
+    def _count_drawn(self, mixture: MixturePlan, levels: list[Level]) -> int:
+        """The samples or tokens so far, from which a schedule of weights counts on."""
+        if mixture.by_tokens:
+            return sum(totals.tokens for totals in self._saved.totals().values())
+        for node, spots, _ in reversed(levels):
+            if isinstance(node, MixturePlan) and node.is_main and not node.by_tokens:
+                return node.drawn_before + sum(draw_cursor(spot).draws + spot.rows for spot in spots)
+        return self._saved.position
 
-    def _cursor(self, lane: int, bookmark: Bookmark, state: State) -> LaneCursor:
-        old = self._cursors[lane]
-        totals = {name: each for name, each in old.totals.items() if self._new_name(name) is None and name}
-        totals |= {new: each for name, each in old.totals.items() if (new := self._new_name(name)) is not None}
-        done = {new: each for name, each in old.done.items() if (new := self._new_name(name)) is not None}
-        first_draws = old.first_draws if state.weight_changes is self._old.weight_changes else {}
-        return LaneCursor(self._counts[lane], msgspec.to_builtins(bookmark), totals, first_draws, done)
+    def _parked(self, tops: list[Level], levels: list[Level], kept: dict[str, Source]) -> dict[str, OldLanesPlan]:
+        """Where the sources of a mixture stand that today's recipe lacks."""
+        candidates = list(tops[len(tops) - len(self._saved.plan.parked) :])
+        mixtures = [level for level in levels if isinstance(level.node, MixturePlan) and level.node.is_main]
+        candidates += levels_below(mixtures[-1], self._notes).values() if mixtures else tops
+        parked = {}
+        for level in candidates:
+            branches = [each.branch for each in find(level.node, SourcePlan)]
+            branches += [each.branch for each in find(level.node, UnreadPlan)]
+            if branches[0] and not kept.keys() & branches:
+                parked[outermost(branches[0])] = as_old_lanes(level)
+        return parked
 
-    def _new_name(self, old_branch: str) -> str | None:
-        for name, old_name in self._shared.items():
-            if (inner := comparison.name_within(old_branch, old_name)) is not None:
-                return branch_name(name, inner)
-        return None
+    def _first_cursors(self, first_lane: int) -> list[LaneCursor]:
+        """They point at the start of the fresh plan, and take over the old lanes' totals and progress."""
+        lanes, run = self._fresh.lanes, self._fresh.run
+        done = {"": round(self._saved.progress().get("", 0) / lanes, 9)}
+        cursors = [LaneCursor(run * (lane < first_lane), None, {}, {}, done) for lane in range(lanes)]
+        for lane, old in self._saved.cursors.items():
+            totals = cursors[lane % lanes].totals
+            for name, each in old.totals.items():
+                totals[self._todays_name(name)] = each.plus(totals.get(self._todays_name(name), Totals()))
+        return cursors
 
-    def _at_most_all(self, rows: float) -> int:
-        """No more can come again than were delivered. A sample may hold the end of a row that is not yet counted."""
-        counted = sum(totals.rows for totals in self._old.totals().values()) + self._old.position
-        return math.ceil(min(rows, counted + sum(self._behind) * _MOST_ROWS_A_SAMPLE))
+    def _at_most_delivered(self, rows: float) -> int:
+        """Rows that a removed stage had skipped may count as passed. A sample may hold the end of an uncounted row."""
+        saved, totals = self._saved, self._saved.totals().values()
+        behind = saved.position - saved.shift - sum(cursor.count for cursor in saved.cursors.values())
+        delivered = sum(each.rows for each in totals) + saved.position + behind * _MOST_ROWS_A_SAMPLE
+        return math.ceil(min(rows + sum(each.skipped_rows for each in totals), delivered))
 
 
-def _only_data(state: State, name: str) -> State:
-    """What must stay the same of a source, as the state of that source alone."""
+def in_new_runs(state: State, run: int) -> State:
+    """The same lanes with the same cursors, which from here on take turns with runs of this length.
 
-    def within(by_branch: dict[str, T]) -> dict[str, T]:
-        return {
-            inner: each for key, each in by_branch.items() if (inner := comparison.name_within(key, name)) is not None
-        }
+    The lanes' samples are numbered anew, as if one turn had reached the lane that is next. Lanes find their ends again.
+    """
+    _require_known_position(state)
+    first_lane = _next_lane(state)
+    gained = [run * (lane < first_lane) - count for lane, count in state.lane_counts().items()]
+    cursors = [state.cursors.get(lane) or LaneCursor() for lane in range(state.lanes)]
+    tree = state.plan.tree
+    if tree and (mixture := main_mixture(tree)):
+        moved = (replace(each, samples=tuple(map(sum, zip(each.samples, gained)))) for each in mixture.weights)
+        tree = weights.with_main_mixture(tree, weights=tuple(moved))
+    origin = state.last_change.digest if state.last_change else ""
+    return replace(
+        state,
+        plan=replace(state.plan, run=run, tree=tree),
+        cursors={lane: replace(each, count=each.count + gained[lane]) for lane, each in enumerate(cursors)},
+        ends={},
+        dropped={},
+        last_change=LastChange(state.position, state.position - first_lane * run, True, origin),
+    )
 
-    fingerprint = comparison.branch(state, name).data
-    return State(fingerprint=fingerprint, contents=within(state.contents), reader_options=within(state.reader_options))
+
+def _require_known_position(state: State) -> None:
+    if state.known != state.position or state.plan.tree is None:
+        raise StateMismatchError("The state was saved right after a seek. Take a step before you change the run.")
 
 
-def _chains_of_order_1(state: State) -> dict[str, Chain]:
-    """There each line of a fingerprint is a node."""
-    found: dict[str, Chain] = {}
-    for name in dict.fromkeys(["", *comparison.source_names(state)]):
-        links = []
-        for line in comparison.branch(state, name).stages:
-            if line.startswith("repeat("):
-                times = line.removeprefix("repeat(").removesuffix(")")
-                links.append(Link("repeat", "", int(times) if times.isdigit() else None))
-            elif line.startswith(STAGE_LABELS):
-                links.append(Link("stage", line))
-        upwards = [*links, *(found[""].links if name else ())]
-        shuffling = next(filter(None, map(chains.shuffling_of, upwards)), None)
-        found[name] = Chain(Above(state.lanes, state.lanes, name, shuffling=shuffling), tuple(links))
-    return found
+def _next_lane(state: State) -> int:
+    """So that frequent changes do not favour the first lanes."""
+    return 0 if state.ends else (state.position - state.shift) // state.run % state.lanes
+
+
+def _without_notes_from(position: int, cursor: LaneCursor) -> LaneCursor:
+    """A second change at one position replaces the first."""
+    return replace(cursor, first_draws={at: draws for at, draws in cursor.first_draws.items() if at < position})

@@ -11,8 +11,6 @@ from shardmark.runtime.adapter import Settings
 from shardmark.runtime.lookup import UNNAMED
 from shardmark.runtime.recipe import Recipe
 from shardmark.sources.source import Source
-from shardmark.stages.file_order import FileOrder
-from shardmark.stages.tokenize import Tokenize
 
 _RESUME = {
     "seeking": "seeks, and reads again one window and {places} pieces of files a lane",
@@ -25,24 +23,22 @@ def stream(recipe: Recipe, state: State, settings: Settings, lanes: list[int], s
     """The plan of a rank that reads these lanes. It reads one piece of each source, to learn the size of its rows."""
     sources = {}
     workers = max(1, settings.num_workers)
-    memory = MemoryPlan(recipe, state, lanes, workers)
+    memory = MemoryPlan(recipe, lanes, workers)
     for use in memory.uses:
         stages = state.fingerprint.get(use.name, [])[1:]
         sources[use.name or UNNAMED] = _source_plan(use.source, stages, use.places, use.lane.count)
     reads = max(use.copies * settings.rank.world_size / use.lane.count for use in memory.uses)
     plan: dict[str, Any] = {"sources": sources}
-    if "" not in dict(recipe.sources):
+    if all(use.branch for use in recipe.uses):
         plan["stages"] = state.fingerprint[""]
     plan |= plan_mixture(recipe, state, steps * settings.batch_size * settings.rank.world_size, steps)
-    if encoders := {node.encoder.name for node in recipe.root.find(Tokenize)}:
-        plan["encoders"] = sorted(encoders)
-    if causes := [node.cause for node in recipe.root.find(FileOrder)]:
-        plan["run once in each process, up to"] = causes
+    for _, node in recipe.root.nodes():
+        for heading, text in node.explained().items():
+            plan[heading] = sorted({*plan.get(heading, ()), text})
     counts = state.lane_counts()
     behind = sum(counts[lane] - (state.cursors[lane].count if lane in state.cursors else 0) for lane in lanes)
     return plan | {
         "endless": recipe.root.endless,
-        "order": state.order,
         "lanes": state.lanes,
         "run length": state.run,
         "ranks": settings.rank.world_size,
@@ -59,8 +55,7 @@ def totals(state: State) -> dict[str, float]:
     by_source = state.totals()
     for key in ("rows", "tokens", "skipped_rows", "skipped_files"):
         counts[key] = sum(getattr(each, key) for each in by_source.values())
-    if state.order > 1:  # order 1 does not count them
-        counts["dropped_tokens"] = state.count_dropped_tokens()
+    counts["dropped_tokens"] = state.count_dropped_tokens()
     for name, each in sorted(by_source.items()):
         counts |= {f"{key}/{name or UNNAMED}": getattr(each, key) for key in ("rows", "tokens", "passes")}
     return counts

@@ -1,56 +1,50 @@
 """About how much memory the lanes of a rank will take up, and whether the machine has that much."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from shardmark.checkpoint.chain import Shuffling
-from shardmark.checkpoint.state import State
 from shardmark.errors import DataError
 from shardmark.formats.reader import ROW_OVERHEAD_BYTES
 from shardmark.pipeline.context import READ_AHEAD_BYTES, ProcessContext
 from shardmark.pipeline.lane import Lane
-from shardmark.pipeline.node import AnyNode
-from shardmark.planning.teams import has_sizes
+from shardmark.planning.builder import SourceUse
 from shardmark.runtime.recipe import Recipe
-from shardmark.sources.places import PlaceReader
 from shardmark.sources.source import Source
-from shardmark.stages.continued import ReadAsBefore
-from shardmark.stages.deal_out import DealOut
-from shardmark.stages.file_order import FileOrder
-from shardmark.stages.shuffle import Shuffle
-from shardmark.stages.slice import Slice
-from shardmark.stages.tokenize import Tokenize
 
 _PROCESS_BYTES = 40 << 20  # for threads, and the libraries' own buffers
-_ENCODER_BYTES = 100 << 20
 _ALLOCATOR_FACTOR = 1.25
 _MOST_EXPANSION = 16  # that is expected of a compressed file
 _NOTABLE_SHARE = 0.8
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-class SourceUse(NamedTuple):
+class RankUse(NamedTuple):
     """How one source is read on a rank."""
 
-    name: str
-    source: Source
+    reading: SourceUse
     lane: Lane  # its first, as the source sees it
-    reader: PlaceReader[Any] | None
     copies: int  # its lanes or teams, over the rank's processes
+
+    @property
+    def name(self) -> str:
+        return self.reading.branch
+
+    @property
+    def source(self) -> Source:
+        return self.reading.source
 
     @property
     def places(self) -> int:
         """That each has open."""
-        if self.reader:
-            return self.reader.count_open_places(self.lane)
-        return len(self.source.deal(self.lane).places(0))
+        return self.reading.node.count_open_places(self.lane)
 
     @property
     def buffered_rows(self) -> int:
-        return self.copies * self.lane.shuffling.buffer_size if self.lane.shuffling else 0
+        shuffling = self.reading.plan.shuffling
+        return self.copies * shuffling.buffer_size if shuffling else 0
 
     def most_bytes(self, expansion: float) -> float:
         """Of all the rows that the rank may read."""
@@ -60,16 +54,16 @@ class SourceUse(NamedTuple):
 class MemoryPlan:
     """Of a rank that reads ``lanes`` in so many processes."""
 
-    def __init__(self, recipe: Recipe, state: State, lanes: Sequence[int], processes: int) -> None:
+    def __init__(self, recipe: Recipe, lanes: Sequence[int], processes: int) -> None:
         self.context = ProcessContext([], recipe.origins)
         self.uses = []
         self._lanes = len(lanes)
         self._processes = processes
-        self._encoders = len({node.encoder for node in recipe.root.find(Tokenize)})
-        for number, ((name, source), above) in enumerate(zip(recipe.sources, _above(recipe.root, _Above(state.lanes)))):
-            lane = Lane(self.context, 0, above.lanes, state.run, recipe.seed, (0,), name, number, 0, above.shuffling)
-            copies = sum(len({index % above.lanes for index in lanes[each::processes]}) for each in range(processes))
-            self.uses.append(SourceUse(name, source, lane, above.reader, copies))
+        self._shared = {key: size for _, node in recipe.root.nodes() for key, size in node.shared_memory().items()}
+        for use in recipe.uses:
+            lane = Lane(self.context, 0, use.lanes, recipe.seed, (0,), branch=use.branch, source=use.number)
+            copies = sum(len({index % use.lanes for index in lanes[each::processes]}) for each in range(processes))
+            self.uses.append(RankUse(use, lane, copies))
 
     def expected_bytes(self) -> float:
         """It reads one piece of each source, to learn the size of its rows."""
@@ -79,7 +73,7 @@ class MemoryPlan:
                 footprint, row_bytes = use.source.footprint, use.source.measure_row(use.lane)
                 windows = use.buffered_rows * (row_bytes + ROW_OVERHEAD_BYTES)
                 places = use.copies * use.places
-                if has_sizes(use.source):  # little data fills neither
+                if use.source.has_sizes:  # little data fills neither
                     everything = use.most_bytes(footprint.expansion)
                     windows = min(windows, everything * max(1, row_bytes / (footprint.row_bytes or row_bytes or 1)))
                     held += windows + min(everything, places * footprint.place_bytes)
@@ -88,14 +82,14 @@ class MemoryPlan:
                     held += windows + places * row_bytes
         largest_piece = max(use.source.footprint.piece_bytes for use in self.uses)
         ahead = min(ahead, max(READ_AHEAD_BYTES * self._lanes, largest_piece * self._processes))
-        return _ALLOCATOR_FACTOR * (held + ahead) + _PROCESS_BYTES * self._processes + _ENCODER_BYTES * self._encoders
+        return _ALLOCATOR_FACTOR * (held + ahead) + _PROCESS_BYTES * self._processes + sum(self._shared.values())
 
     def warning(self) -> str | None:
         """If the shuffles' buffers will not fit. It reads a piece of a source only where that may be so."""
         limit = _memory_of_a_rank()
-        shuffled = [use for use in self.uses if use.buffered_rows and has_sizes(use.source)]
+        shuffled = [use for use in self.uses if use.buffered_rows and use.source.has_sizes]
         expansions = [max(_MOST_EXPANSION, use.source.footprint.expansion) for use in shuffled]
-        if sum(map(SourceUse.most_bytes, shuffled, expansions)) < _NOTABLE_SHARE * limit:
+        if sum(map(RankUse.most_bytes, shuffled, expansions)) < _NOTABLE_SHARE * limit:
             return None
         needed = 0.0
         with closing(self.context), suppress(DataError):  # the run itself will say so
@@ -117,23 +111,3 @@ def _memory_of_a_rank() -> float:
         with suppress(OSError, ValueError):  # no container, or no limit
             limits.append(int(Path(path).read_text()))
     return min(limits) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-class _Above(NamedTuple):
-    lanes: int
-    shuffling: Shuffling | None = None
-    reader: PlaceReader[Any] | None = None
-
-
-def _above(node: AnyNode, above: _Above) -> Iterator[_Above]:
-    """How the nodes above each source read it, from this node down."""
-    if isinstance(node, Source):
-        yield above
-    elif isinstance(node, Shuffle | FileOrder | Slice | ReadAsBefore):
-        above = above._replace(shuffling=getattr(node, "shuffling", None))
-    elif isinstance(node, DealOut):
-        above = above._replace(lanes=node.teams)
-    elif isinstance(node, PlaceReader):
-        above = above._replace(reader=node)
-    for child in node.inputs().values():
-        yield from _above(child, above)

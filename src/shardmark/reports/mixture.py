@@ -1,22 +1,19 @@
 """What a mixture's weights come to: each source's share, and its passes in so many steps."""
 
-from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shardmark.checkpoint.state import Schedule, State
-from shardmark.pipeline.context import ProcessContext
+from shardmark.checkpoint.plan import MixturePlan, main_mixture
+from shardmark.checkpoint.state import State
+from shardmark.order.draws import Schedule
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
 from shardmark.pipeline.origins import trace
-from shardmark.planning.teams import Planner
+from shardmark.planning.planner import Planner
+from shardmark.planning.shapes import ordinary
 from shardmark.runtime.recipe import Recipe
 from shardmark.sources.source import Source
-from shardmark.stages.mix import Mix
-from shardmark.stages.pack import Pack
 from shardmark.stages.pack_documents import list_lengths
-from shardmark.stages.reweighting import main_mixture
-from shardmark.stages.token_mix import TokenMix
 
 _TRIAL_DRAWS = 256
 
@@ -30,21 +27,21 @@ class _Draw(NamedTuple):
 
 def plan_mixture(recipe: Recipe, state: State, samples: int, steps: int) -> dict[str, Any]:
     """It tries a few draws of each source. Filters, and the retiring of sources, are left out of the count."""
-    mixture = main_mixture(recipe.root)
-    if mixture is None:
+    mixture, schedule = main_mixture(state.plan.tree and ordinary(state.plan.tree)), state.weights
+    if mixture is None or schedule is None:
         return {}
-    draws = _try_draws(recipe, state, mixture)
-    by_tokens = isinstance(mixture, TokenMix)
-    first = mixture.schedule[0][1]
+    draws = _try_draws(Recipe(recipe.described, recipe.seed, None, recipe.lanes_are_pinned), state, mixture)
+    by_tokens = mixture.by_tokens
+    first = schedule[0][1]
     tokens_a_draw = sum(weight * draws[name].tokens for name, weight in first.items())
     if by_tokens:
         tokens_a_draw = 1 / sum(weight / draws[name].tokens for name, weight in first.items())
-    packs = [node for node in recipe.root.main_line() if isinstance(node, Pack)]
-    tokens = samples * (packs[0].packing.seq_len if packs else tokens_a_draw)
+    tokens_a_sample = next(filter(None, (node.tokens_a_row for node in recipe.described.main_line())), tokens_a_draw)
+    tokens = samples * tokens_a_sample
     amount = tokens if by_tokens else tokens / tokens_a_draw  # in the unit of the weights
     plan = {}
     for name, draw in draws.items():
-        share = _mean_weight(mixture.schedule, name, amount)
+        share = _mean_weight(schedule, name, amount)
         passes = share * amount / (draw.tokens if by_tokens else 1) * draw.passes
         plan[name] = f"{share:.1%} of the {'tokens' if by_tokens else 'draws'}, about {passes:,.2f} passes"
     return {f"mixture in {steps:,} steps": plan}
@@ -58,11 +55,15 @@ def _mean_weight(schedule: Schedule, name: str, amount: float) -> float:
     )
 
 
-def _try_draws(recipe: Recipe, state: State, mixture: Mix) -> dict[str, _Draw]:
-    with closing(ProcessContext([0], recipe.origins)) as context:
-        lane = Lane(context, 0, state.chains[""].bottom.lanes if state.chains else state.lanes, 1, recipe.seed, (0,))
-        planner = Planner(replace(lane, count=1), recipe.root, lanes_are_pinned=False)
-        return {name: _try(node, mixture.input_lane(lane, name), planner) for name, node in mixture.sources.items()}
+def _try_draws(recipe: Recipe, state: State, mixture: MixturePlan) -> dict[str, _Draw]:
+    draws = {}
+    with recipe.planning(state) as planner:
+        builder = planner.builder
+        for name, node in list(builder.root.main_line())[-1].inputs().items():
+            running = builder.build_branch(mixture.inputs[name], node, name, mixture.lanes)
+            builder.prepare_all()
+            draws[name] = _try(running, replace(builder.lane, count=mixture.lanes, key=(0, name), branch=name), planner)
+    return draws
 
 
 def _try(node: AnyNode, lane: Lane, planner: Planner) -> _Draw:
@@ -72,4 +73,4 @@ def _try(node: AnyNode, lane: Lane, planner: Planner) -> _Draw:
     has_ids = "input_ids" in block.column_names()
     tokens = max(1.0, float(list_lengths(block, "input_ids").mean())) if has_ids else 1.0
     rows = sum(trace(tag).rows for tag in block.tags) / len(block)
-    return _Draw(rows / max(1, sum(map(planner.count_rows, node.find(Source)))), tokens)
+    return _Draw(rows / max(1, sum(planner.look.size(source).rows for source in node.find(Source))), tokens)

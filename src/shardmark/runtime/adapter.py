@@ -5,20 +5,23 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardmark.checkpoint.encoding import parse_state
+from shardmark.checkpoint.encoding import dump_state, parse_state
 from shardmark.checkpoint.fingerprint import check_same_recipe
+from shardmark.checkpoint.plan import decisions
 from shardmark.checkpoint.state import Fingerprint, LaneCursor, State
 from shardmark.distributed.coordinator import Coordinator
 from shardmark.distributed.ranks import DataRank
 from shardmark.order.seeds import derive_seed
 from shardmark.pipeline.origins import Origin, OriginLookup, Tag, Trace
-from shardmark.planning.change import ChangeReport
+from shardmark.planning.change import NO_CHANGE, ChangeReport
 from shardmark.runtime.collate import Collator
 from shardmark.runtime.jobs import Executor, Work
 from shardmark.runtime.lookup import IndexLookup
 from shardmark.runtime.notices import Reports
 from shardmark.runtime.progress import Objects
-from shardmark.stages.reweighting import current_weights
+
+Gather = Callable[[Any], list[Any]]
+"""Gives each rank the plain values that all ranks of its group have passed. Without a group, there is only its own."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +84,7 @@ class DatasetAdapter(ABC):
     def fresh(self) -> State:
         """The state of a first start."""
 
-    @abstractmethod
-    def adopt(self, saved: State, fresh: State) -> None:
+    def adopt(self, saved: State, fresh: State) -> None:  # noqa: B027
         """Check the rest of a state whose fingerprint fits, and bring it up to date."""
 
     @abstractmethod
@@ -92,12 +94,17 @@ class DatasetAdapter(ABC):
         """The state to go on from, or ``StateMismatchError``."""
         state, fresh = parse_state(saved), self.fresh()
         check_same_recipe(state, fresh)
+        state.old_plan = None  # only a recipe has a plan
         self.adopt(state, fresh)
         return state
 
-    def accept_changed(self, saved: Mapping[str, Any]) -> tuple[State, ChangeReport]:
+    def accept_changed(self, saved: Mapping[str, Any], gather: Gather) -> tuple[State, ChangeReport]:
         """As ``accept``, for a state whose recipe may differ. Only a recipe of ours can."""
-        return self.accept(saved), ChangeReport((), 0)
+        return self.accept(saved), NO_CHANGE
+
+    def take_over(self, state: State, gather: Gather) -> tuple[State, ChangeReport]:
+        """As ``accept_changed``, for the state of a running loader whose dataset or batch size has been replaced."""
+        return self.accept_changed(dump_state(state), gather)
 
     def prepare(self, state: State) -> None:  # noqa: B027
         """Do once what every worker needs."""
@@ -118,12 +125,12 @@ class DatasetAdapter(ABC):
         return [
             f"epoch {state.epoch}, position {state.position}",
             f"{state.lanes} lanes, runs of {state.run}, {batches}",
-            f"order {state.order}, teams {sorted(state.teams.items())}, spreads {sorted(state.spreads.items())}",
+            f"{decisions(state.plan.tree)}",
             f"dry lanes {derive_seed(sorted(state.ends.items()), state.known):x}",
             f"contents {[content.digest for _, content in sorted(state.contents.items())]}",
             f"options {sorted(state.reader_options.items())}",
-            f"{state.changes} changes, {state.new_start} (with strict=False, all ranks must load the same state)",
-            f"weights {current_weights(state)}",
+            f"{state.last_change} (after a change of recipe, all ranks must load the same state)",
+            f"weights {state.weights}",
         ]
 
     def provenance(self, tags: list[Tag]) -> list[list[Origin]]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from shardmark.order.sequence import Piece, PieceQueue, count_samples, samples_before, walk
+from shardmark.order.sequence import Piece, PieceQueue, count_samples, walk
 from shardmark.order.topology import Topology
 from shardmark.pipeline.origins import Tag
 from shardmark.runtime.adapter import Iteration, Settings, Step
@@ -78,7 +78,7 @@ class Delivery:
             self._coordinator.open_courier()
         self._forget_delivered()
         start = planned[-1].position + planned[-1].samples if planned else state.known
-        counts = samples_before(start, range(state.lanes), state.run, state.ends)
+        counts = state.lane_counts_at(start)
         order = PieceQueue(walk(counts, state.run, state.ends, self._probe(ending)))
         self._catch_up(order)
 
@@ -170,7 +170,7 @@ class Delivery:
             samples += part.payload
             tags += part.tags
         first = step.own[0]
-        return self._settings.collator(samples, self._state.epoch, first.lane, first.start), tags
+        return self._settings.collator(samples, self._state.epoch, first.lane, first.start + self._state.shift), tags
 
     def _probe(self, ending: Ending) -> Callable[[int, int], None]:
         if ending is Ending.NEVER:

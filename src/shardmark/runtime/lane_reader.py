@@ -9,45 +9,43 @@ import msgspec
 from torch.utils.data import get_worker_info
 
 from shardmark.checkpoint.cursor import START, Bookmark, parse_cursor
-from shardmark.checkpoint.state import LaneCursor, Totals
+from shardmark.checkpoint.state import LaneCursor, State, Totals
 from shardmark.errors import StateMismatchError
 from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
 from shardmark.pipeline.origins import PASS_SHIFT, source_and_pass
 from shardmark.runtime.jobs import Run
-from shardmark.stages.reweighting import LaneReweighting
 
 _FORWARD_SAMPLES = 256  # at a time
 
 Collate = Callable[[Lane, Block, int], Any]
-"""Makes a batch of a lane's samples, given the number of the first."""
+"""Makes a batch of a lane's samples, given a number for the first that seeds the function."""
 
 
 class LaneReader:
     """``branches`` names the recipe's sources by their numbers."""
 
-    def __init__(
-        self, root: AnyNode, lane: Lane, cursor: LaneCursor, reweighting: LaneReweighting, branches: Sequence[str]
-    ) -> None:
-        self._lane = replace(lane, weights=reweighting.weights, done=dict(cursor.done))
+    def __init__(self, root: AnyNode, lane: Lane, state: State, branches: Sequence[str]) -> None:
+        cursor = state.cursors.get(lane.index) or LaneCursor()
+        self._lane = replace(lane, done=dict(cursor.done))
+        self._run = state.run
+        self._shift = state.shift
         self._count = cursor.count
         self._totals = cursor.totals
-        self._reweighting = reweighting
         self._branches = branches
         self._samples = root.stream(self._lane, parse_cursor(Bookmark, cursor.bookmark) or START)
 
     def read_run(self, start: int, collate: Collate | None) -> Run:
         lane = self._lane
         self._fast_forward(start)
-        block = self._take(lane.run)
-        collate = collate if len(block) == lane.run else None
-        payload = collate(lane, block, start) if collate else lane.rows(block)
+        block = self._take(self._run)
+        collate = collate if len(block) == self._run else None
+        payload = collate(lane, block, start + self._shift) if collate else lane.rows(block)
         bookmark: object = self._samples.bookmark()
         if get_worker_info():
             bookmark = msgspec.to_builtins(bookmark)  # plain lists pickle several times faster
-        done = self._done() if lane.checker else {}
-        cursor = LaneCursor(self._count, bookmark, self._totals, self._reweighting.first_draws, done)
+        cursor = LaneCursor(self._count, bookmark, self._totals, lane.weights.first_draws, self._done())
         notices = lane.context.take_notices()
         return Run(lane.index, start, len(block), payload, bool(collate), block.tags, cursor, block.skips, notices)
 
@@ -66,7 +64,7 @@ class LaneReader:
                 )
 
     def _take(self, count: int) -> Block:
-        block = self._reweighting.take(self._samples, self._count, self._count + count)
+        block = self._samples.take(count)
         self._count += len(block)
         self._totals = {name: copy.copy(totals) for name, totals in self._totals.items()}  # cursors hold the old ones
         self._credit_rows(block)

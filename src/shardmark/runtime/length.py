@@ -18,8 +18,6 @@ from shardmark.runtime.jobs import Job
 from shardmark.runtime.notices import Reports
 from shardmark.runtime.recipe import Recipe
 from shardmark.sources.source import Source
-from shardmark.stages.concatenate import Concatenate
-from shardmark.stages.repeat import Repeat
 
 _MAX_FOOTERS = 1000  # of more files than this, the dataset card is believed
 _THREADS = 16
@@ -33,10 +31,10 @@ class Length:
     def __init__(self, given: int | None) -> None:
         self.given = given
         self._known = given
-        self._counted: dict[tuple[int, int], int] = {}  # by lanes and order, on which pack and its like depend
+        self._counted: dict[int, int] = {}  # by the lanes, on which pack and its like depend
 
     def of(self, recipe: Recipe, state: State) -> int:
-        key = state.lanes, state.order
+        key = state.lanes
         if self._known is None and key not in self._counted:
             self._known = _without_reading(recipe.described, recipe)
         if self._known is not None:
@@ -65,11 +63,11 @@ class Length:
 
     def _compare(self, length: int, seen: int, state: State, reports: Reports) -> None:
         is_complete = len(state.ends) == state.lanes
-        samples = sum(state.ends.values()) if is_complete else seen
+        samples = state.shift + sum(state.ends.values()) if is_complete else seen
         found = f"{samples:,}" if is_complete else f"at least {samples:,}"
         if samples == length:
             return
-        if self._known is None or state.changes:  # as happens with pack, or with a filter that draws at random
+        if self._known is None or state.last_change:  # as happens with pack, or with a filter that draws at random
             message = (
                 f"The length is {length:,} samples, and this epoch has {found}. All are delivered, but len() is off."
             )
@@ -83,16 +81,14 @@ def _without_reading(node: AnyNode, recipe: Recipe) -> int | None:
     """None if only a pass over the data can tell."""
     if isinstance(node, Source):
         return _source_rows(node, recipe)
-    if not (node.keeps_count or isinstance(node, Repeat | Concatenate)):
+    if node.count_rows(0) is None:
         return None
     parts = [_without_reading(each, recipe) for each in node.inputs().values()]
-    if None in parts:
-        return None
-    return sum(filter(None, parts)) * (node.times or 0 if isinstance(node, Repeat) else 1)
+    return None if None in parts else node.count_rows(sum(filter(None, parts)))
 
 
 def _source_rows(source: Source, recipe: Recipe) -> int | None:
-    reader = source.reader
+    reader = source.described
     if source.holdouts or source.excluded or source.policy.skip:
         return None
     rows = reader.listing.declared_rows
@@ -103,7 +99,7 @@ def _source_rows(source: Source, recipe: Recipe) -> int | None:
 
 def _rows_in_footers(reader: ParquetReader, recipe: Recipe) -> int:
     with closing(ProcessContext([0], recipe.origins)) as context, ThreadPoolExecutor(_THREADS) as threads:
-        lane = Lane(context, 0, 1, 1, 0, (0,))
+        lane = Lane(context, 0, 1, 0, (0,))
         reader.prepare(lane)
         files = [file for file, size in enumerate(reader.sizes()) if size]
         return sum(threads.map(lambda file: reader.find(reader.reading(lane, Span(file)), _ALL)[0], files))

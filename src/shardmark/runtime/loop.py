@@ -3,23 +3,29 @@
 An adapter decides what that is. The loop holds nothing of its owner, so that dropping a loader stops its workers.
 """
 
+import logging
 import os
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 from shardmark.checkpoint.encoding import dump_state
 from shardmark.checkpoint.state import State
 from shardmark.distributed.peers import Peers
+from shardmark.distributed.ranks import DataRank
 from shardmark.errors import summary, whole_number
 from shardmark.planning.change import ChangeReport
+from shardmark.planning.in_use import without_finished_passes
 from shardmark.runtime.adapter import DatasetAdapter, Iteration, Step
 from shardmark.runtime.failure import Failure
 from shardmark.runtime.jobs import Executor, InlineExecutor
 from shardmark.runtime.notices import Reports
 from shardmark.runtime.progress import Objects, Progress
 from shardmark.runtime.workers import WorkerPool
+
+log = logging.getLogger("shardmark")
 
 RANK_TIMEOUT = 900.0
 """How long to wait for another rank unless ``timeout`` says: longer than it may spend on retries by default."""
@@ -121,10 +127,37 @@ class Loop:
         self._next_epoch = None
 
     def load_changed(self, adapter: DatasetAdapter, saved: Any) -> ChangeReport:
-        state, report = adapter.accept_changed(saved)
-        self.progress.load(state, dump_state(state))
-        self._next_epoch = None
+        return self._go_on_from(*adapter.accept_changed(saved, partial(self._gather, adapter)))
+
+    def change(self, adapter: DatasetAdapter, state: State, endless: bool) -> ChangeReport:
+        """Go on from a state of this loop under another adapter. A loop that is running does so at its next batch."""
+        next_epoch = self._next_epoch
+        report = self._go_on_from(*adapter.take_over(state, partial(self._gather, adapter)))
+        self.progress.endless, self._next_epoch = endless, next_epoch
+        if self.workers:  # they hold the old dataset
+            self.workers.release(is_idle=False)
+            self.workers = None
         return report
+
+    def _go_on_from(self, state: State, report: ChangeReport) -> ChangeReport:
+        self.progress.load(state, dump_state(without_finished_passes(state)))
+        self._next_epoch = None
+        if report.changes:
+            log.warning("The run goes on after a change:\n%s", report)
+        else:
+            log.info("The run goes on, and nothing has changed.")
+        return report
+
+    def _gather(self, adapter: DatasetAdapter, value: Any) -> list[Any]:
+        rank = adapter.settings.rank
+        if rank.group is None:
+            return [value]
+        return self._peers_of(rank).gather(value, adapter.settings.timeout or RANK_TIMEOUT)
+
+    def _peers_of(self, rank: DataRank) -> Peers:
+        if self._peers is None or self._peers.rank != rank:
+            self._peers = Peers(rank)
+        return self._peers
 
     def shut_down(self) -> None:
         """End the loop that is under way, and all workers. A later loop starts them again."""
@@ -254,10 +287,8 @@ class Loop:
         if rank.group is None:
             self._peers = None
             return
-        if self._peers is None or self._peers.rank != rank:
-            self._peers = Peers(rank)
         timeout = adapter.settings.timeout or RANK_TIMEOUT
-        iteration.coordinator = self._peers.start_iteration(adapter.agreement(iteration.state), timeout)
+        iteration.coordinator = self._peers_of(rank).start_iteration(adapter.agreement(iteration.state), timeout)
         self._together, self._pid = together, os.getpid()
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from shardmark.checkpoint.encoding import KEYS, dump_state
 from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.errors import warn, whole_number
-from shardmark.stages.reweighting import check_seek
+from shardmark.planning.in_use import without_finished_passes
+from shardmark.planning.weights import check_can_replay
 
 Fresh = Callable[[], State]
 """Makes the state of a first start. It lists files and reads the world size, so it is put off until needed."""
@@ -54,7 +55,7 @@ class Progress:
         return state.at_start(state.epoch + 1) if self._is_used_up and not is_running else state.copy()
 
     def save(self, fresh: Fresh, complete: Callable[[State], State] = lambda state: state) -> dict[str, Any]:
-        return dict(self._as_loaded or dump_state(complete(self.current(fresh))))
+        return dict(self._as_loaded or dump_state(without_finished_passes(complete(self.current(fresh)))))
 
     def load(self, state: State, saved: Mapping[str, Any]) -> None:
         """Go on from a checked state. ``saved`` is how it was given."""
@@ -71,13 +72,15 @@ class Progress:
         state = self.fix(fresh).copy()
         state.step = whole_number("step", step, 0)
         state.position = self._position_of(state.step, step_size)
+        if state.last_change and state.position < state.last_change.position:
+            raise ValueError(f"The run changed at sample {state.last_change.position}: load an earlier checkpoint.")
         state.known = state.position if self.endless else min(state.position, state.known)
         counts = state.lane_counts()
         candidates, state.cursors = state.cursors, {}
         state.learn(candidates, counts)
         if self._resumed:
             state.learn(self._resumed.cursors, counts)
-        check_seek(state)
+        check_can_replay(state)
         self.move(state)
 
     def begin(self, uses_up_epoch: bool = False) -> None:

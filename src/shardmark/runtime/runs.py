@@ -1,6 +1,7 @@
 """The receiving end of lanes. Runs wait here until they are delivered, and only then do their cursors count."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -9,6 +10,7 @@ from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.errors import StateMismatchError
 from shardmark.order.sequence import Piece
 from shardmark.pipeline.lane import FaultPolicy
+from shardmark.planning.weights import needs_cursors_of_teams
 from shardmark.runtime.jobs import Executor, Job, Run
 from shardmark.runtime.notices import Reports
 
@@ -93,8 +95,9 @@ class RunBuffer:
         if not starts:
             return []
         state = self._received.copy()
-        cursors = ((lane, state.cursors.get(lane)) for lane in starts)
-        state.cursors = {lane: cursor for lane, cursor in cursors if cursor and cursor.count <= starts[lane]}
+        own = {lane: cursor for lane, cursor in state.cursors.items() if cursor.count <= starts.get(lane, -math.inf)}
+        others = {lane: cursor for lane, cursor in state.cursors.items() if lane not in starts}
+        state.cursors = own | others if needs_cursors_of_teams(state) else own
         return [Job(state, starts, self._collates)]
 
     def _receive(self, worker: int) -> None:

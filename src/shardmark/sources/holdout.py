@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from shardmark.formats.reader import AnyReader, Bounds
+from shardmark.formats.reader import Bounds, Reader
 from shardmark.order.deal import Span
 from shardmark.order.sizes import SIZES
 from shardmark.pipeline import origins
@@ -18,13 +18,16 @@ from shardmark.pipeline.lane import Lane
 
 @dataclass(frozen=True)
 class Holdout:
-    """``first_rows`` gives, by a file's URL, which of its rows come first. Those are kept, or else left out."""
+    """``first_rows`` gives, for each file's URL, which of its rows are among the first ``n`` of the stream.
+
+    ``keeps`` is true for ``take(n)``, which keeps only those, and false for ``skip(n)``, which leaves them out.
+    """
 
     first_rows: Callable[[], Mapping[str, Sequence[int]]]
     keeps: bool
 
-    def select(self, reader: AnyReader, lane: Lane) -> "Selection":
-        """This reads the start of each file that has such rows."""
+    def select(self, reader: Reader, lane: Lane) -> "Selection":
+        """Find those rows in the files. It reads each file that has some, up to the last of them."""
         selection = Selection(reader, self.keeps)
         by_url = self.first_rows()
         for file, location in enumerate(reader.listing.locations):
@@ -35,14 +38,16 @@ class Holdout:
 
 @dataclass
 class Selection:
-    reader: AnyReader
+    """The rows of a holdout, in the terms of one reader. Each dict is keyed by the number of a file."""
+
+    reader: Reader
     keeps: bool
-    rows: dict[int, set[int]] = field(default_factory=dict)  # by file, numbered as origins number them
-    last_anchors: dict[int, int] = field(default_factory=dict)  # a piece that begins later has none of them
-    stops: dict[int, int | None] = field(default_factory=dict)  # the reader's offset after the last
+    rows: dict[int, set[int]] = field(default_factory=dict)  # numbered as in origins
+    last_anchors: dict[int, int] = field(default_factory=dict)  # a piece after this byte has none of the rows
+    stops: dict[int, int | None] = field(default_factory=dict)  # the reader's offset after the last of them
 
     def add(self, lane: Lane, file: int, counted: Sequence[int]) -> None:
-        """``counted`` counts a file's rows as datasets does, without blank lines and rows that a filter removes."""
+        """Note a file's rows. ``counted`` numbers them as datasets does: without blank lines and filtered rows."""
         reading = self.reader.reading(lane, Span(file))
         codes: list[int] = []
         for piece in self.reader.pieces(reading, 0):
@@ -55,12 +60,14 @@ class Selection:
             _, self.stops[file] = self.reader.find(reading, max(counted) + 1)
 
     def narrow(self, file: int, bounds: Bounds) -> Bounds:
+        """Under ``take``, a file need not be read beyond its last row that is kept."""
         if not self.keeps:
             return bounds
         stops = [stop for stop in (bounds.stop, self.stops.get(file, 0)) if stop is not None]
         return Bounds(bounds.start, min(stops, default=None))
 
     def apply(self, file: int, block: Block) -> Block:
+        """The rows of a block that the holdout leaves. The block must come from one piece."""
         codes = [origins.trace(tag).codes[0] for tag in block.tags] if file in self.rows else []
         if not codes or origins.decode(codes[0]).anchor > self.last_anchors[file]:
             return block.cut(0, 0) if self.keeps else block

@@ -1,41 +1,33 @@
 """The node at the bottom of a recipe: some files, their reader, and what ``skip`` and ``take`` leave of them.
 
-Opened itself, it takes equal numbers of rows from a few long places in turn. That is how order 1 reads, and how order 2
-reads generators, which have no sizes. For files, order 2 puts a ``PlaceReader`` on top.
+It is never opened itself. The plan puts a node on top that says how its files are dealt to lanes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import chain
 from typing import NamedTuple, TypeVar
 
-from shardmark.checkpoint.cursor import START, Bookmark, Count, Cursor, parse_cursor, require
+from shardmark.checkpoint.cursor import require
 from shardmark.checkpoint.state import Fingerprint
-from shardmark.formats.reader import LOST, WHOLE_FILE, AnyReader, Bounds, Footprint
-from shardmark.order.deal import Deal, Span, default_spread
+from shardmark.errors import StateMismatchError
+from shardmark.formats.reader import WHOLE_FILE, Bounds, FilePiece, Footprint, Offset, Reader, Readers
+from shardmark.order.deal import Span
 from shardmark.order.seeds import derive_seed, digest
-from shardmark.pipeline.block import Block, join
+from shardmark.order.sizes import SIZES
+from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane, all_columns
-from shardmark.pipeline.node import AnyNode, Blocks, Node
+from shardmark.pipeline.node import Blocks, Node
 from shardmark.pipeline.read_ahead import Cost, ReadAhead
-from shardmark.pipeline.stream import RowStream
 from shardmark.sources.holdout import Holdout, Selection
 from shardmark.storage.files import describe_files
 
 T = TypeVar("T")
 
-_UNSHUFFLED_TURN_ROWS = 1024
 _REMOTE_THREADS = 32
 _LOCAL_THREADS = 2
 
-SourceCursor = tuple[Bookmark, ...]
-"""A bookmark for each of the lane's places."""
-
-
-class PlaceCursor(Cursor, frozen=True):
-    span: Count  # its number within the place
-    within: object  # the reader's cursor
+ReadersOfFiles = Callable[[Sequence[int]], Readers]
+"""Makes the readers of only some of a source's files, given their numbers."""
 
 
 class RowRange(NamedTuple):
@@ -49,11 +41,11 @@ ALL_ROWS = RowRange()
 
 
 class Extent(NamedTuple):
-    """The same range as files and the reader's offsets in them. Finding it takes reading, so it is saved."""
+    """A ``RowRange`` as files and the reader's offsets in them. Finding it takes reading, so the plan saves it."""
 
     first_file: int = 0
     start: int = 0
-    last_file: int = -1  # if there is no end
+    last_file: int = -1  # -1 if the range has no end
     stop: int = 0
 
     def bounds(self, file: int) -> Bounds:
@@ -62,62 +54,139 @@ class Extent(NamedTuple):
         return Bounds(self.start if file == self.first_file else 0, self.stop if file == self.last_file else None)
 
 
-class Source(Node[SourceCursor]):
-    """``prepare`` must have been called before it is opened."""
+class Source(Node[object]):
+    """``prepare`` must have been called before its files are read."""
 
-    cursor_type = SourceCursor
+    done_before = 0.0  # as ``Files`` in places.py asks: no earlier plan has read any of it
 
-    def __init__(self, reader: AnyReader, rows: RowRange = ALL_ROWS, holdouts: Sequence[Holdout] = ()) -> None:
-        self.reader = reader
-        self.policy = reader.policy
+    def __init__(
+        self,
+        readers: Readers,
+        readers_of_files: ReadersOfFiles | None = None,
+        rows: RowRange = ALL_ROWS,
+        holdouts: Sequence[Holdout] = (),
+    ) -> None:
+        self.described = readers.described  # the reader that the fingerprint names; another one may do the reading
+        self.policy = self.described.policy
         self.rows = rows
         self.holdouts = holdouts
-        self.extent = Extent()
         self.excluded: frozenset[int] = frozenset()  # files that keep their places, and are not read
-        self.included_bytes = 1
-        self._successor: Source | None = None
-        self.footprint = Footprint(0, 0)
-        self.unit_bytes: float | None = (
-            None  # the mean size of the parts that are best read whole, unless those are files
-        )
+        self.added: Sequence[frozenset[int]] = ()  # for each pattern of ``added=``, the files that it names
+        self._readers = readers
+        self._reader: Reader | None = None
+        self._readers_of_files = readers_of_files
+        self._with_other_reader: Source | None = None
+        self._with_fewer_files: dict[tuple[int, ...], Source] = {}
+
+        # ``prepare`` finds the rest.
+        self.extent = Extent()
         self._selections: list[Selection] = []
         self.weights: list[int] = []  # the bytes that there are to read in each file
         self.nbytes = 0  # their sum
-        self.units: int | None = None
+        self.included_bytes = 1  # the same without the excluded files, and at least 1
+        self.units: int | None = None  # how many parts are best read whole, such as row groups
+        self.unit_bytes: float | None = None  # their mean size, if the reader can seek to them
+        self.footprint = Footprint(0, 0)
 
-    def limited(self, skip: int, take: int | None) -> "Source":
+    def open(self, lane: Lane, cursor: object) -> Blocks[object]:
+        raise NotImplementedError("The node that the plan puts on top reads it.")
+
+    @property
+    def reader(self) -> Reader:
+        """The one that reads it. The choice is made when it is first needed, since it may take a look at the files."""
+        if self._reader is None:
+            self._reader = self._usable_seeking_reader() or self.described
+        return self._reader
+
+    @property
+    def has_sizes(self) -> bool:
+        """Whether it reads files, and not a generator or a chain that datasets runs."""
+        return self.reader.reads_file_by_file
+
+    @property
+    def tells_time(self) -> bool:  # type: ignore[override]
+        return self.has_sizes
+
+    @property
+    def is_small(self) -> bool:
+        return self.nbytes <= SIZES.small_source
+
+    @property
+    def can_have_more_files(self) -> bool:
+        return self.has_sizes and self._readers_of_files is not None
+
+    def limited(self, skip: int, take: int | None) -> "Source | None":
+        if self.holdouts:
+            return None
         start, stop = self.rows.start + skip, self.rows.stop
         if take is not None:
             stop = start + take if stop is None else min(stop, start + take)
-        source = Source(self.reader, RowRange(start if stop is None else min(start, stop), stop))
-        source.excluded = self.excluded
+        rows = RowRange(start if stop is None else min(start, stop), stop)
+        source = Source(self._readers, self._readers_of_files, rows)
+        source.excluded, source.added = self.excluded, self.added
         return source
 
-    def in_order_2(self) -> "Source":
-        """With its reader's successor, if it has one. That cannot count the rows in front of a seek."""
-        successor = self.reader.successor
-        if self._successor is None:
-            is_whole = self.rows == ALL_ROWS and not self.holdouts
-            self._successor = Source(successor) if successor and is_whole and successor.can_seek() else self
-            self._successor.excluded = self.excluded
-        return self._successor
+    def with_holdout(self, holdout: Holdout) -> "Source":
+        return Source(self._readers, self._readers_of_files, self.rows, (*self.holdouts, holdout))
+
+    def simplified(self) -> "Source":
+        """Itself and no copy, so that what ``prepare`` has found is kept."""
+        return self
+
+    def read_by(self, kind: str) -> "Source":
+        """The source with the reader that a plan names. A cursor means nothing to any other reader."""
+        if kind == self.reader.kind:
+            return self
+        other = self.described if kind == self.described.kind else self._usable_seeking_reader()
+        if other is None or other.kind != kind:
+            raise StateMismatchError(
+                f"The state was saved while the {kind!r:.40} reader read a source, and now only the "
+                f"{self.reader.kind!r} reader can. Use the release and the files that the run began with."
+            )
+        if self._with_other_reader is None:
+            source = Source(self._readers, self._readers_of_files, self.rows, self.holdouts)
+            source._reader, source.excluded, source.added = other, self.excluded, self.added
+            self._with_other_reader = source
+        return self._with_other_reader
+
+    def _usable_seeking_reader(self) -> Reader | None:
+        """A seeking reader cannot count the rows in front of a seek, which ``skip``, ``take`` and holdouts need."""
+        seeking = self._readers.seeking
+        is_whole = self.rows == ALL_ROWS and not self.holdouts
+        return seeking if seeking and is_whole and seeking.can_seek() else None
+
+    def without_files(self, added: Collection[int]) -> "Source":
+        """The source as it was before these files were added."""
+        if not added:
+            return self
+        files = tuple(file for file in range(len(self.described.files)) if file not in added)
+        require(self._readers_of_files and files, "it has added files that do not fit the data")
+        assert self._readers_of_files
+        if files not in self._with_fewer_files:
+            source = Source(self._readers_of_files(files), None, self.rows, self.holdouts)
+            source.excluded = frozenset(number for number, file in enumerate(files) if file in self.excluded)
+            self._with_fewer_files[files] = source
+        return self._with_fewer_files[files]
 
     def fingerprint(self) -> Fingerprint:
-        lines = [f"{self.reader.kind}: {describe_files(self.reader.files)}"]
+        return {"": [*self.data_lines(), *filter(None, [self.exclusion_line()])]}
+
+    def data_lines(self) -> tuple[str, ...]:
+        lines = [f"{self.described.kind}: {describe_files(self.described.files)}"]
         if self.rows != ALL_ROWS:
             lines.append(f"rows {self.rows.start} to {self.rows.stop}")
-        lines += self.reader.settings()
-        if self.excluded:
-            lines.append(f"exclude({len(self.excluded)} files, {digest(sorted(self.excluded))})")
-        return {"": lines}
+        return (*lines, *self.described.settings())
 
-    def check_extent(self, saved: list[int]) -> None:
+    def exclusion_line(self) -> str:
+        return f"exclude({len(self.excluded)} files, {digest(sorted(self.excluded))})" if self.excluded else ""
+
+    def check_extent(self, saved: Sequence[int]) -> None:
         require(self.rows != ALL_ROWS and len(saved) == len(Extent._fields), "it has bounds that fit no skip or take")
         extent, files = Extent(*saved), len(self.reader.sizes())
         files_exist = 0 <= extent.first_file <= files and -1 <= extent.last_file <= files
         require(files_exist and min(extent.start, extent.stop) >= 0, "the bounds of skip or take lie outside the data")
 
-    def prepare(self, lane: Lane, saved_extent: list[int] | None) -> None:
+    def prepare(self, lane: Lane, saved_extent: Sequence[int] = ()) -> None:
         """Find out once, before any worker starts, what every lane needs."""
         if self.units is not None:
             return
@@ -142,6 +211,9 @@ class Source(Node[SourceCursor]):
 
     @property
     def holdout_digest(self) -> int:
+        """A digest of the rows that its holdouts pick, or 0 if it has no holdouts."""
+        if not self.holdouts:
+            return 0
         rows = [sorted((file, sorted(rows)) for file, rows in each.rows.items()) for each in self._selections]
         return derive_seed(rows) >> 16
 
@@ -151,6 +223,16 @@ class Source(Node[SourceCursor]):
             bounds = selection.narrow(file, bounds)
         return bounds
 
+    def picked(self, file: int) -> object:
+        """All that decides which rows of a file ``skip`` and ``take`` leave."""
+        return self.bounds(file), [selection.rows.get(file) for selection in self._selections]
+
+    def is_excluded(self, file: int) -> bool:
+        return file in self.excluded
+
+    def pieces(self, lane: Lane, span: Span, offset: Offset, start: int) -> Iterator[FilePiece]:
+        return self.reader.pieces(self.reader.reading(lane, span, self.bounds(span.file), offset), start)
+
     def select(self, file: int, block: Block) -> Block:
         """What the holdouts leave of a block of a file."""
         for selection in self._selections:
@@ -159,68 +241,14 @@ class Source(Node[SourceCursor]):
 
     def measure_row(self, lane: Lane) -> float:
         """The bytes of a row in memory, from the start of the largest file."""
-        for block, _ in self._read_span(lane, Span(self.largest_file), None, None) if self.nbytes else ():
-            return block.nbytes / max(1, len(block))
-        return 0
+        if not self.nbytes or self.largest_file in self.excluded:
+            return 0
+        reading = self.reader.reading(lane, Span(self.largest_file), self.bounds(self.largest_file))
+        return self.reader.measure_row(reading)
 
     def read_ahead(self, lane: Lane, items: Iterator[T]) -> ReadAhead[T]:
         threads = _REMOTE_THREADS if self.reader.listing.is_remote else _LOCAL_THREADS
         return ReadAhead(items, lane.context.pool, Cost(threads, self.footprint.piece_bytes))
-
-    def deal(self, lane: Lane) -> Deal:
-        assert self.units is not None
-        seed, spread = None, 1
-        if lane.shuffling:
-            seed = derive_seed(lane.shuffling.seed, lane.key)
-            spread = lane.shuffling.spread or default_spread(lane.count, self.reader.access() == "seeking")
-        make = partial(Deal, self.weights, self.units, lane.count, spread, seed)
-        return lane.context.share((id(self), seed, spread), make)
-
-    def cursors(self, saved: object) -> Iterator[tuple[AnyNode, object]]:
-        bookmarks: SourceCursor | None = parse_cursor(SourceCursor, saved)
-        for bookmark in bookmarks or ():
-            self._parse_place(bookmark.cursor)
-        return super().cursors(bookmarks)
-
-    def open(self, lane: Lane, cursor: SourceCursor | None) -> Blocks[SourceCursor]:
-        deal = self.deal(lane)
-        places = deal.places(lane.share(lane.index))
-        bookmarks = [START] * len(places) if cursor is None else cursor
-        require(len(bookmarks) == len(places), f"a lane has {len(places)} places, and its cursor {len(bookmarks)}")
-        streams = []
-        for place, bookmark in zip(places, bookmarks):
-            blocks = self._open_place(lane, deal, place, self._parse_place(bookmark.cursor))
-            streams.append(RowStream(blocks, self.policy, bookmark))
-        rows = max(1, lane.shuffling.buffer_size // len(streams)) if lane.shuffling else _UNSHUFFLED_TURN_ROWS
-        return _take_turns(streams, rows)
-
-    def _parse_place(self, saved: object) -> PlaceCursor | None:
-        cursor = parse_cursor(PlaceCursor, saved)
-        if cursor is None or (type(cursor.within) is int and cursor.within == LOST):
-            return cursor
-        return PlaceCursor(cursor.span, parse_cursor(self.reader.cursor_type, cursor.within))
-
-    def _open_place(self, lane: Lane, deal: Deal, place: int, cursor: PlaceCursor | None) -> Blocks[PlaceCursor]:
-        first, within = (cursor.span, cursor.within) if cursor else (0, None)
-        spans = enumerate(deal.spans(place, first), first)
-
-        def read(number: int, span: Span, within: object = None) -> Blocks[PlaceCursor]:
-            blocks = self._read_span(lane, span, deal, within)
-            return ((block, PlaceCursor(number, after)) for block, after in blocks)
-
-        # The first span is opened at once, so that lanes which share a stream know of each other before any reads.
-        current = next(spans, None)
-        require(current or not cursor, "a cursor lies beyond the files of its place")
-        later = chain.from_iterable(read(number, span) for number, span in spans)
-        blocks = chain(read(*current, within), later) if current else later
-        if not self.reader.pure:
-            return blocks
-        return self.read_ahead(lane, blocks)
-
-    def _read_span(self, lane: Lane, span: Span, deal: Deal | None, cursor: object) -> Blocks[object]:
-        if span.low >= span.high or cursor == LOST or span.file in self.excluded:
-            return iter(())
-        return self.reader.read_or_skip(self.reader.reading(lane, span, self.bounds(span.file), deal), cursor)
 
     def _weigh(self, file: int, size: int, bounds: Bounds) -> int:
         if bounds == WHOLE_FILE:
@@ -243,13 +271,3 @@ class Source(Node[SourceCursor]):
                 return file, offset
             row -= seen
         return len(sizes), 0
-
-
-def _take_turns(places: list[RowStream], rows: int) -> Blocks[SourceCursor]:
-    while True:
-        if len(places) == 1:  # it needs no turns, so pass on what is at hand
-            rows = max(1, places[0].rows_at_hand())
-        block = join([place.take(rows) for place in places])
-        if not block.tags and not block.skips:
-            return
-        yield block, tuple(place.bookmark() for place in places)

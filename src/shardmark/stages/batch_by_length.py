@@ -14,8 +14,9 @@ from shardmark.checkpoint.cursor import START
 from shardmark.order.seeds import derive_seed, permutation
 from shardmark.pipeline.block import Block, Row
 from shardmark.pipeline.lane import Lane
-from shardmark.pipeline.node import AnyNode, Blocks, Stage, WindowCursor
+from shardmark.pipeline.node import AnyNode, Blocks
 from shardmark.pipeline.origins import Trace, trace
+from shardmark.pipeline.stage import Stage, WindowCursor
 from shardmark.pipeline.stream import RowStream
 from shardmark.stages.pack_documents import IGNORED, list_lengths, per_token_columns
 
@@ -24,12 +25,13 @@ _MOST_PADDING = 0.045  # of a window's batches
 
 class BatchByLength(Stage[WindowCursor]):
     start = WindowCursor(START, 0)
+    makes_batches = True
 
     def __init__(self, parent: AnyNode, max_tokens: int, column: str, window: int, pad: int) -> None:
         super().__init__(parent, f"batch_by_length({max_tokens}, {column!r}, window={window}, pad={pad})")
         self._max_tokens = max_tokens
         self._column = column
-        self._window = window
+        self._window = self.most_rows_held = self.most_rows_in_one = window
         self._fill = {column: pad, "labels": IGNORED}
 
     def input_lane(self, lane: Lane) -> Lane:

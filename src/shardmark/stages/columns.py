@@ -7,7 +7,8 @@ from typing import Any
 
 from shardmark.pipeline.block import Block, no_rows
 from shardmark.pipeline.lane import Lane
-from shardmark.pipeline.node import AnyNode, BlockStage
+from shardmark.pipeline.node import AnyNode
+from shardmark.pipeline.stage import BlockStage
 
 
 class Columns(BlockStage):

@@ -2,24 +2,18 @@
 
 import copy
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from shardmark.checkpoint.cursor import START, Bookmark, Count, Cursor
 from shardmark.checkpoint.fingerprint import branch_name
-from shardmark.checkpoint.state import Fingerprint, Schedule
-from shardmark.order.seeds import GOLDEN
+from shardmark.checkpoint.plan import MixturePlan
+from shardmark.checkpoint.state import Fingerprint
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Node
 from shardmark.pipeline.stream import RowStream
 from shardmark.sources.source import Source
-
-DRAWS = 64
-"""So many make a block."""
 
 
 class DrawCursor(Cursor, frozen=True):
@@ -70,10 +64,7 @@ class Combination(Node[DrawCursor]):
         return []
 
     def input_lane(self, lane: Lane, name: str) -> Lane:
-        names = list(self.sources)
-        sources_before = sum(len(self.sources[other].find(Source)) for other in names[: names.index(name)])
-        branch = branch_name(lane.branch, name)
-        return replace(lane, key=(*lane.key, name), branch=branch, source=lane.source + sources_before, weights=None)
+        return replace(lane, key=(*lane.key, name), branch=branch_name(lane.branch, name))
 
 
 class Draws:
@@ -87,6 +78,14 @@ class Draws:
         self._lane = lane
         self._streams: dict[str, RowStream] = {}
         self._gauged: set[str] = set()
+        if lane.only_verifies:
+            for name in sorted(node.sources.keys() & cursor.bookmarks.keys() - self.spent):
+                self.stream(name).load()
+
+    def note_count(self, plan: MixturePlan) -> None:
+        """Tell the lane how far its main mixture has drawn, since new weights can begin no earlier."""
+        if plan.is_main:
+            self._lane.weights.draws = max(self._lane.weights.draws, self.count)
 
     def stream(self, name: str) -> RowStream:
         if name not in self._streams:
@@ -113,43 +112,6 @@ class Draws:
     def _overall(self) -> float:
         lane = self._lane
         return self._node.overall([lane.done.get(branch_name(lane.branch, name), 0) for name in self._node.sources])
-
-
-class LaneOrder(NamedTuple):
-    """As much of a lane as decides where its samples lie in the order."""
-
-    number: int
-    lanes: int
-    run: int
-
-    @classmethod
-    def of(cls, lane: Lane) -> "LaneOrder":
-        return cls(lane.index, lane.count, lane.run)
-
-
-def pick_by_weight(
-    lane: LaneOrder, first_draw: int, schedules: Sequence[tuple[int, Schedule]], excluded: Collection[str] = ()
-) -> list[str]:
-    """The inputs of a block of draws. Each schedule holds from a draw of this lane on.
-
-    A draw's place in the global order decides, so any stretch of that order is close to the weights.
-    """
-    draws = np.arange(first_draw, first_draw + DRAWS)
-    turns, within_run = np.divmod(draws, lane.run)
-    positions = (turns * lane.lanes + lane.number) * lane.run + within_run
-    fractions = (positions.astype(np.uint64) * GOLDEN >> np.uint64(11)) / 2.0**53
-
-    picks: NDArray[Any] = np.empty(DRAWS, dtype=object)
-    for from_draw, schedule in schedules:
-        picks[draws >= from_draw] = None  # which an empty schedule leaves
-        for from_position, weights in schedule:
-            applies = (draws >= from_draw) & (positions >= from_position)
-            if applies.any():
-                names = sorted(name for name, weight in weights.items() if weight and name not in excluded)
-                edges = np.cumsum([weights[name] for name in names])
-                chosen = np.searchsorted(edges[:-1], fractions[applies] * edges[-1], side="right")
-                picks[applies] = np.array(names, dtype=object)[chosen]
-    return list(picks)
 
 
 def slots_by_input(picks: Sequence[str]) -> dict[str, list[int]]:

@@ -13,11 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmark.checkpoint.cursor import START, Count, require
+from shardmark.checkpoint.plan import DealPlan
 from shardmark.order.seeds import GOLDEN, derive_seed, random_keys
+from shardmark.pipeline import checks
 from shardmark.pipeline.block import Block
-from shardmark.pipeline.checks import add_checks, sum_of_origins
 from shardmark.pipeline.lane import Gauge, Lane
-from shardmark.pipeline.node import AnyNode, Blocks, SingleInput, StageCursor
+from shardmark.pipeline.node import AnyNode, Blocks
+from shardmark.pipeline.stage import SingleInput, StageCursor
 from shardmark.pipeline.tee import Tee, TeeReader
 
 _MOST_CHUNK_ROWS = 512
@@ -25,10 +27,15 @@ _CHUNK_ROWS_A_MEMBER = 16
 _MOST_MEMBERS_FOR_RUNS = 64
 
 
-def count_chunk_rows(members: int, run: int, by_runs: bool) -> int:
+def count_members(plan: DealPlan, lane: int, lanes: int) -> int:
+    """Of the team that a lane belongs to."""
+    return len(range(lane % plan.teams, lanes, plan.teams))
+
+
+def count_chunk_rows(plan: DealPlan, members: int) -> int:
     """A cursor points between two chunks. Small ones place it exactly, and large ones are quicker to pass over."""
-    if by_runs and members <= _MOST_MEMBERS_FOR_RUNS:
-        return run
+    if plan.run and members <= _MOST_MEMBERS_FOR_RUNS:
+        return plan.run
     return min(_MOST_CHUNK_ROWS, _CHUNK_ROWS_A_MEMBER * max(4, members))
 
 
@@ -50,17 +57,16 @@ class _Chunk(NamedTuple):
 
 
 class DealOut(SingleInput[DealCursor]):
-    """``by_runs`` deals whole runs in turn. If each row then becomes one sample, the order is that of the teams.
+    """A plan with a run length deals whole runs in turn. If each row is then one sample, the order is the teams'.
 
     Otherwise single rows are dealt, starting at a random lane in each round, so that no pattern falls to one lane.
     """
 
     cursor_type = DealCursor
 
-    def __init__(self, parent: AnyNode, teams: int, by_runs: bool) -> None:
+    def __init__(self, parent: AnyNode, plan: DealPlan) -> None:
         super().__init__(parent, "")
-        self.teams = teams
-        self.by_runs = by_runs
+        self._plan = plan
 
     def input_cursors(self, cursor: DealCursor) -> list[tuple[AnyNode, object]]:
         require(cursor.chunk < 1 << 40, "a cursor lies beyond any data")
@@ -68,13 +74,15 @@ class DealOut(SingleInput[DealCursor]):
 
     def open(self, lane: Lane, cursor: DealCursor | None) -> Blocks[DealCursor]:
         cursor = cursor or DealCursor(START, 0)
-        team = replace(lane, index=lane.index % self.teams, count=self.teams, done={})
+        teams = self._plan.teams
+        neighbours = list(dict.fromkeys(index % teams for index in lane.neighbours))
+        team = replace(lane, index=lane.index % teams, count=teams, neighbours=neighbours, done={})
 
         def make_tee() -> Tee[_Chunk]:
-            return Tee(sum(index % self.teams == team.index for index in lane.neighbours()))
+            return Tee(sum(index % teams == team.index for index in lane.neighbours))
 
         tee = lane.context.share((id(self), lane.scope, lane.key, team.index), make_tee)
-        size = count_chunk_rows(lane.count // self.teams, lane.run, self.by_runs)
+        size = count_chunk_rows(self._plan, count_members(self._plan, lane.index, lane.count))
         open_at = partial(self._chunks, team, size)
         return self._blocks(lane, size, open_at, TeeReader(tee, cursor.chunk, partial(open_at, cursor)), cursor)
 
@@ -86,10 +94,10 @@ class DealOut(SingleInput[DealCursor]):
         chunks: TeeReader[_Chunk],
         cursor: DealCursor,
     ) -> Blocks[DealCursor]:
-        members = lane.count // self.teams
-        if cursor.check and lane.checker and (first := chunks.item_at(cursor.chunk, partial(open_at, cursor))):
+        members = count_members(self._plan, lane.index, lane.count)
+        if cursor.check and (first := chunks.item_at(cursor.chunk, partial(open_at, cursor))):
             # The team may have been opened at the cursor of a lane that is further behind.
-            lane.checker.compare(cursor.check, first.check_before)
+            checks.compare(cursor.check, first.check_before)
         while True:
             rows = self._next_rows(lane, cursor.chunk * size, size)
             chunk = chunks.item_at(int(rows[0] // size), partial(open_at, cursor))
@@ -114,20 +122,19 @@ class DealOut(SingleInput[DealCursor]):
         rows.load()
         done = rows.done
         while block := rows.next(size):
-            check = rows.checker and add_checks(cursor.check, rows.checker.check(sum_of_origins(block.tags)))
-            after = DealCursor(rows.bookmark(), cursor.chunk + 1, check or 0)
+            after = DealCursor(rows.bookmark(), cursor.chunk + 1, checks.add(cursor.check, rows.check_of(block.tags)))
             yield _Chunk(block, after.chunk, block.nbytes, after, cursor.check, Gauge(done, rows.done), dict(team.done))
             cursor, done = after, rows.done
 
     def _next_rows(self, lane: Lane, start: int, size: int) -> NDArray[np.intp]:
         """The numbers of the lane's rows in the first chunk from row ``start`` on that has some."""
-        members, member = lane.count // self.teams, lane.index // self.teams
-        if self.by_runs:
-            round_rows = members * lane.run
-            into_run = (start - member * lane.run) % round_rows
-            first = start if into_run < lane.run else start + round_rows - into_run
+        members, member = count_members(self._plan, lane.index, lane.count), lane.index // self._plan.teams
+        if run := self._plan.run:
+            round_rows = members * run
+            into_run = (start - member * run) % round_rows
+            first = start if into_run < run else start + round_rows - into_run
             rows: NDArray[np.intp] = np.arange(first, first - first % size + size)
-            return np.extract(rows // lane.run % members == member, rows)
+            return np.extract(rows // run % members == member, rows)
         rounds = np.arange(start // members, (start + size) // members + 3)
         seed = (derive_seed("deal", lane.passes) + int(rounds[0]) * int(GOLDEN)) % 2**64
         shifts = (random_keys(len(rounds), seed) % np.uint64(members)).astype(np.intp)

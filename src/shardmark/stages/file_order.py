@@ -3,12 +3,18 @@
 Where they cannot be moved down to the files, they need their input as one lane and unshuffled.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
+import msgspec
+
 from shardmark.checkpoint.cursor import START, Count
+from shardmark.checkpoint.plan import Kind, NodePlan, StagePlan
 from shardmark.checkpoint.state import Fingerprint
 from shardmark.pipeline.lane import Lane
-from shardmark.pipeline.node import AnyNode, Blocks, Node, Stage, StageCursor
+from shardmark.pipeline.needs import Look, Needs, Size
+from shardmark.pipeline.node import AnyNode, Blocks, Node
+from shardmark.pipeline.stage import Stage, StageCursor
 from shardmark.pipeline.stream import RowStream
 
 _ROWS = 256
@@ -22,19 +28,40 @@ class FileOrder(Stage[SliceCursor]):
     """Passes on its input's rows from ``skip`` up to ``stop``. ``cause`` names the step, for the warning."""
 
     start = SliceCursor(START, 0)
+    kind = Kind.FILTERS
+    needs_file_order = True
+    tells_time = False
 
     def __init__(self, parent: AnyNode, cause: str, skip: int = 0, stop: int | None = None) -> None:
         super().__init__(parent, "")
         self.cause = cause
         self.skip = skip
         self.stop = stop
-        self.endless = False  # as in order 1, where datasets runs these steps
+        self.endless = False
 
     def with_inputs(self, inputs: dict[str, AnyNode]) -> AnyNode:
         return FileOrder(inputs[""], self.cause, self.skip, self.stop)
 
-    def input_lane(self, lane: Lane) -> Lane:
-        return replace(lane, shuffling=None)
+    def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> StagePlan:
+        return msgspec.structs.replace(super().plan(inputs, needs), label=self.cause)
+
+    def input_needs(self, needs: Needs) -> Needs:
+        return replace(super().input_needs(needs), shuffling=None)
+
+    def estimate(self, inputs: Size) -> Size:
+        return inputs if self.stop is None else inputs.at_most(self.stop)
+
+    def count_teams(self, look: Look, needs: Needs) -> int:
+        return 1
+
+    def explained(self) -> Mapping[str, str]:
+        return {"run once in each process, up to": self.cause}
+
+    def warning_at_start(self) -> str:
+        return (
+            f"{self.cause} needs its input in one piece, so each worker of each rank runs the chain up to there, "
+            "your functions included. Put that step first in the chain, or the costly ones after it."
+        )
 
     def blocks(self, rows: RowStream, lane: Lane, cursor: SliceCursor) -> Blocks[SliceCursor]:
         rows_in = cursor.rows_in
@@ -44,22 +71,25 @@ class FileOrder(Stage[SliceCursor]):
             yield replace(kept, skips=block.skips), SliceCursor(rows.bookmark(), rows_in)
 
 
-class ByOrder(Node[object]):
-    """A part of a chain that order 1 leaves to datasets, and that order 2 runs in another way.
+class WholeChain(Node[object]):
+    """A chain of datasets that ends in a step which counts rows. ``in_stages`` runs it with our stages.
 
-    It is described as in order 1, and is replaced by one of the two before it is opened.
+    Its fingerprint is that of ``as_source``, in which datasets would run all of it, since that covers all its settings.
     """
 
-    def __init__(self, order_1: AnyNode, order_2: AnyNode) -> None:
-        self.order_1 = order_1
-        self.order_2 = order_2
-        self.policy = order_1.policy
+    def __init__(self, as_source: AnyNode, in_stages: AnyNode) -> None:
+        self.as_source = as_source
+        self.in_stages = in_stages
+        self.policy = as_source.policy
 
     def fingerprint(self) -> Fingerprint:
-        return self.order_1.fingerprint()
+        return self.as_source.fingerprint()
 
     def inputs(self) -> dict[str, AnyNode]:
-        return {"": self.order_1}
+        return {"": self.as_source}
+
+    def simplified(self) -> AnyNode:
+        return self.in_stages.simplified()
 
     def open(self, lane: Lane, cursor: object) -> Blocks[object]:
-        raise NotImplementedError
+        raise NotImplementedError("It is simplified before it is planned.")

@@ -13,7 +13,8 @@ from shardmark.pipeline.block import Block, Data, Row, plain_rows
 from shardmark.pipeline.features import Caster, as_table
 from shardmark.pipeline.lane import FaultPolicy, Lane
 from shardmark.pipeline.media import has_decoders, remember_features
-from shardmark.pipeline.node import AnyNode, BlockStage
+from shardmark.pipeline.node import AnyNode
+from shardmark.pipeline.stage import BlockStage
 
 
 @dataclass(frozen=True)

@@ -1,31 +1,30 @@
 """``interleave_datasets``: draws from finite inputs, by weight or in turn, until its stopping strategy says so."""
 
+import copy
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from shardmark.checkpoint.cursor import START, Bookmark, require
-from shardmark.checkpoint.state import Schedule
+from shardmark.checkpoint.plan import CombinationPlan, NodePlan
+from shardmark.order.draws import DRAWS, LaneOrder, Schedule, pick_by_weight
+from shardmark.order.topology import largest_divisor
 from shardmark.pipeline.block import Block, join
 from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.needs import Look, Needs
 from shardmark.pipeline.node import AnyNode, Blocks
-from shardmark.stages.combination import (
-    DRAWS,
-    FIRST_DRAW,
-    Combination,
-    DrawCursor,
-    Draws,
-    LaneOrder,
-    pick_by_weight,
-    slots_by_input,
-)
+from shardmark.stages.combination import FIRST_DRAW, Combination, DrawCursor, Draws, slots_by_input
 from shardmark.stages.repeat import Repeat, RepeatCursor
 
+_LEAST_DRAWN_ROWS = 200  # for each lane, of the input that stops it
 _SECOND_PASS = Bookmark(RepeatCursor(1, None), 0)
 
 
 class Interleave(Combination):
     """Without weights, the inputs take turns. Under any strategy but the two named here, each row comes once."""
+
+    planned: CombinationPlan  # of the node that runs
 
     def __init__(self, sources: Mapping[str, AnyNode], weights: dict[str, float] | None, strategy: str) -> None:
         self.schedule: Schedule | None = [(0, weights)] if weights else None
@@ -40,24 +39,37 @@ class Interleave(Combination):
         require({*cursor.bookmarks, *cursor.spent} <= self.sources.keys(), "a cursor names an input that is not there")
         return [(self._input(name, cursor), bookmark.cursor) for name, bookmark in cursor.bookmarks.items()]
 
-    def count_limiting_rows(self, rows: Mapping[str, float]) -> float | None:
-        """Given the inputs' rows, those of the input that ends this node. None if it ends only when all have."""
-        if self.endless or not (self._stops_at_first or self._restarts):
-            return None
+    def input_needs(self, needs: Needs) -> Needs:
+        return replace(super().input_needs(needs), needs_equal_lanes=True)
+
+    def count_teams(self, look: Look, needs: Needs) -> int:
+        """Each lane stops by itself when an input runs out, so each needs enough rows of that input."""
+        if needs.lanes == 1 or self.endless or not (self._stops_at_first or self._restarts):
+            return needs.lanes
+        if look.is_small(self):
+            return 1
+        rows = {name: look.size(node).rows for name, node in self.sources.items()}
         weights = self.schedule[0][1] if self.schedule else dict.fromkeys(self.sources, 1.0)
         by_lifetime = sorted(self._drawn, key=lambda name: rows[name] / weights[name])
-        return rows[by_lifetime[0 if self._stops_at_first else -1]]
+        stopping = by_lifetime[0 if self._stops_at_first else -1]
+        return largest_divisor(needs.lanes, rows[stopping] / _LEAST_DRAWN_ROWS)
+
+    def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> CombinationPlan:
+        return CombinationPlan(inputs, self.label, needs.run, restarts_inputs=self._restarts)
+
+    def fits(self, plan: NodePlan) -> bool:
+        return isinstance(plan, CombinationPlan)
+
+    def following(self, plan: CombinationPlan, inputs: dict[str, AnyNode]) -> AnyNode:
+        node = copy.copy(self)
+        node.sources, node.planned = inputs, plan
+        return node
 
     def overall(self, done: list[float]) -> float:
         drawn = [share for name, share in zip(self.sources, done) if name in self._drawn]
         if self._stops_at_first:
             return max(drawn)
         return min(drawn) if self._restarts else super().overall(done)
-
-    def is_overwritten(self, cursor: DrawCursor) -> bool:
-        """The first release could save a cursor from before an input ran out with that input's bookmark from after."""
-        unspent = (bookmark for name, bookmark in cursor.bookmarks.items() if name not in cursor.spent)
-        return self._restarts and any(bookmark == Bookmark([1, None], 0) for bookmark in unspent)
 
     def open(self, lane: Lane, cursor: DrawCursor | None) -> Blocks[DrawCursor]:
         cursor = cursor or FIRST_DRAW
@@ -71,9 +83,8 @@ class Interleave(Combination):
     def picks(self, lane: Lane, draws: Draws) -> list[str]:
         """The inputs of the next block of draws."""
         if self.schedule:
-            return pick_by_weight(
-                LaneOrder.of(lane), draws.count, [(0, self.schedule)], () if self._restarts else draws.spent
-            )
+            order = LaneOrder(lane.index, lane.count, self.planned.run)
+            return pick_by_weight(order, draws.count, [(0, self.schedule)], () if self._restarts else draws.spent)
         names = list(self.sources)
         return [names[draw % len(names)] for draw in range(draws.count, draws.count + DRAWS)]
 

@@ -1,44 +1,59 @@
-"""``mix``: draws by weight. A resume may change its weights and inputs; see reweighting.py."""
+"""``mix``: draws by weight. Its plan holds the weights, and those that a resume has brought in since."""
 
+import copy
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from shardmark.checkpoint.cursor import START, Bookmark, require
-from shardmark.checkpoint.state import Schedule
+from shardmark.checkpoint.plan import MixturePlan, NodePlan, WeightChange
+from shardmark.order.draws import DRAWS, LaneOrder, Schedule, drawn_from, pick_by_weight, without_retired
 from shardmark.pipeline.block import Block, join
-from shardmark.pipeline.lane import Lane, LaneWeights
+from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.needs import Needs
 from shardmark.pipeline.node import AnyNode, Blocks
 from shardmark.pipeline.origins import NOWHERE
-from shardmark.stages.combination import (
-    DRAWS,
-    FIRST_DRAW,
-    Combination,
-    DrawCursor,
-    Draws,
-    LaneOrder,
-    pick_by_weight,
-    slots_by_input,
-)
+from shardmark.stages.combination import FIRST_DRAW, Combination, DrawCursor, Draws, slots_by_input
+
+Schedules = list[tuple[int, Schedule]]
+"""A lane's weights, each from one of its draws on."""
 
 
 class Mix(Combination):
     """An input that runs out retires, and the others share its weight."""
 
+    by_tokens = False
+    planned: MixturePlan  # of the node that runs
+
     def __init__(self, sources: Mapping[str, AnyNode], schedule: Schedule, label: str = "mix") -> None:
         super().__init__(sources, label)
         self.schedule = schedule
-        self.endless = any(sources[name].endless for name in self._drawn_from(schedule))
+        self.endless = any(sources[name].endless for name in drawn_from(schedule))
 
     def lines_when_nested(self) -> list[str]:
         return [f"weights {self.schedule}"]  # only the outermost mixture may be reweighted
 
-    def starting_at(self, bookmarks: dict[str, Bookmark], draws: int, tokens: int) -> DrawCursor:
-        """The cursor from which it begins afresh, on inputs that are under way."""
-        return DrawCursor(draws, bookmarks, ())
+    def mixture_weights(self) -> Schedule:
+        return self.schedule
+
+    def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> MixturePlan:
+        can_retire = not all(node.endless for node in self.sources.values())
+        is_main = not needs.branch and not needs.is_sliced
+        weights = (WeightChange(0, self.schedule),)
+        return MixturePlan(inputs, weights, needs.lanes, needs.run, self.by_tokens, can_retire, is_main)
+
+    def fits(self, plan: NodePlan) -> bool:
+        if not isinstance(plan, MixturePlan) or plan.by_tokens != self.by_tokens:
+            return False
+        return all(len(change.first_draws) in (0, plan.lanes) for change in plan.weights)
+
+    def following(self, plan: MixturePlan, inputs: dict[str, AnyNode]) -> AnyNode:
+        node = copy.copy(self)
+        node.sources, node.planned = inputs, plan
+        return node
 
     def input_cursors(self, cursor: DrawCursor) -> list[tuple[AnyNode, object]]:
         within_draws = all(bookmark.rows <= cursor.draws for bookmark in cursor.bookmarks.values())
@@ -47,59 +62,96 @@ class Mix(Combination):
         return [(node, cursor.bookmarks.get(name, START).cursor) for name, node in self.sources.items()]
 
     def open(self, lane: Lane, cursor: DrawCursor | None) -> Blocks[DrawCursor]:
-        draws = Draws(self, lane, cursor or FIRST_DRAW)
-        weights = lane.weights or LaneWeights([(0, self.schedule)])
-        for name in sorted(self.sources.keys() & self._picks(lane, draws, weights)):
+        draws = _MixtureDraws(self, lane, cursor or FIRST_DRAW)
+        for name in sorted(self.sources.keys() & draws.picks(draws.schedules)):
             draws.stream(name)
-        return self._blocks(lane, draws, weights)
+        return draws.blocks()
 
-    def without_retired(self, schedule: Schedule, retired: set[str]) -> Schedule:
-        """Where only retired inputs have weight, the others are drawn alike. Empty once all have retired."""
-        if not retired:
-            return schedule
-        left = dict.fromkeys(self._drawn_from(schedule) - retired, 1.0)
-        phases = [(start, {name: weights[name] for name in left if weights.get(name)}) for start, weights in schedule]
-        return [(start, weights or left) for start, weights in phases] if left else []
 
-    def _drawn_from(self, schedule: Schedule) -> set[str]:
-        return {name for _, weights in schedule for name, weight in weights.items() if weight}
+def schedules_of(plan: MixturePlan, lane: int, noted: Mapping[int, int]) -> Schedules:
+    """``noted`` has the first draws that the plan lacks. Weights whose first draw is unknown are yet to come."""
+    first, *later = plan.weights
+    schedules = [(0, first.schedule)]
+    for change in later:
+        first_draw = change.first_draws[lane] if change.first_draws else noted.get(change.position)
+        if first_draw is not None:
+            schedules.append((first_draw, change.schedule))
+    return schedules
 
-    def _picks(self, lane: Lane, draws: Draws, weights: LaneWeights) -> list[str]:
-        """None stands for a draw that has no input left."""
-        schedules = [(first, self.without_retired(schedule, draws.spent)) for first, schedule in weights.schedules]
-        return pick_by_weight(LaneOrder.of(lane), draws.count, schedules)
 
-    def _blocks(self, lane: Lane, draws: Draws, weights: LaneWeights) -> Blocks[DrawCursor]:
-        while block := self._fill(lane, draws, weights):
-            draws.count = weights.draws = draws.count + DRAWS
-            yield block, draws.cursor()
+def picks_of(plan: MixturePlan, lane: int, first_draw: int, schedules: Schedules, retired: Sequence[str]) -> list[str]:
+    """The inputs of a block of a lane's draws. A draw that has no input left gets an empty name."""
+    order = LaneOrder(lane, plan.lanes, plan.run, plan.drawn_before)
+    return pick_by_weight(order, first_draw, [(first, without_retired(each, retired)) for first, each in schedules])
 
-    def _fill(self, lane: Lane, draws: Draws, weights: LaneWeights) -> Block | None:
+
+class _MixtureDraws(Draws):
+    def __init__(self, node: Mix, lane: Lane, cursor: DrawCursor) -> None:
+        super().__init__(node, lane, cursor)
+        self._plan = node.planned
+        self.schedules = schedules_of(self._plan, lane.index, lane.weights.first_draws)
+        self._parts: list[Block] = []  # of the block that is being filled
+        self._filled: list[int] = []  # the slots of their rows
+        self.note_count(self._plan)
+
+    def picks(self, schedules: Schedules) -> list[str]:
+        return picks_of(self._plan, self._lane.index, self.count, schedules, list(self.spent))
+
+    def blocks(self) -> Blocks[DrawCursor]:
+        while block := self._next_block():
+            self.count += DRAWS
+            self.note_count(self._plan)
+            yield block, self.cursor()
+
+    def _next_block(self) -> Block | None:
         """The draws that an input cannot serve are made again without it, so only the last block is short."""
-        parts: list[Block] = []
-        filled: list[int] = []
-        empty = set(range(DRAWS))
-        while empty:
-            slots = slots_by_input(self._picks(lane, draws, weights))
-            slots = {name: own for name, each in slots.items() if name and (own := sorted(empty.intersection(each)))}
-            if not slots:
+        self._parts, self._filled = [], []
+        schedules = self._fill_once()
+        while len(self._filled) < DRAWS:
+            filled = set(self._filled)
+            if not self._fill([name if slot not in filled else "" for slot, name in enumerate(self.picks(schedules))]):
                 break
-            for name, own in slots.items():
-                parts.append(self._take(draws, name, len(own)))
-                filled += own[: len(parts[-1])]
-                if len(parts[-1]) < len(own):
-                    draws.spent.add(name)
-            empty.difference_update(filled)
-        return join(parts).pick(np.argsort(filled).astype(np.intp)) if parts else None
+        return join(self._parts).pick(np.argsort(self._filled).astype(np.intp)) if self._parts else None
 
-    def _take(self, draws: Draws, name: str, count: int) -> Block:
-        if name in self.sources:
-            stream = draws.stream(name)
+    def _fill_once(self) -> Schedules:
+        """Try each draw once. Returns the weights under which the block is to be finished.
+
+        Where new weights begin within the block, the draws in front of them have been delivered, and must come out as
+        they did. If an input runs out among those, they depend on the whole block, so new weights wait for the next.
+        """
+        retired_before, start = len(self.spent), 0
+        first_draws = [first for first, _ in self.schedules[1:]]
+        for number, following in enumerate([*first_draws, self.count + DRAWS]):
+            stop = min(DRAWS, following - self.count)
+            if stop <= start:
+                continue
+            in_force = self.schedules[: number + 1]
+            picks = self.picks(in_force)
+            self._fill([""] * start + picks[start:stop])
+            if len(self.spent) > retired_before:
+                self._fill([""] * stop + picks[stop:])
+                break
+            start = stop
+        return in_force
+
+    def _fill(self, picks: list[str]) -> bool:
+        """Take a row for each slot that has a name. Returns whether there was any such slot."""
+        slots = {name: own for name, own in slots_by_input(picks).items() if name}
+        for name, own in slots.items():
+            self._parts.append(self._take(name, len(own)))
+            self._filled += own[: len(self._parts[-1])]
+            if len(self._parts[-1]) < len(own):
+                self.spent.add(name)
+        return bool(slots)
+
+    def _take(self, name: str, count: int) -> Block:
+        if name in self._node.sources:
+            stream = self.stream(name)
             stream.max_blocks_behind = sys.maxsize  # it may have been dropped once, and passed over as below
             return stream.take(count)
-        # A dropped source is only ever fast-forwarded over: move its bookmark without reading.
-        bookmark = draws.bookmarks.get(name, START)
-        draws.bookmarks[name] = Bookmark(bookmark.cursor, bookmark.rows + count)
+        # The rows of a dropped source were delivered before it was dropped. So its bookmark moves without reading.
+        bookmark = self.bookmarks.get(name, START)
+        self.bookmarks[name] = Bookmark(bookmark.cursor, bookmark.rows + count)
         return Block([{} for _ in range(count)], [NOWHERE] * count)
 
 

@@ -7,17 +7,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shardmark.checkpoint.cursor import START, Bookmark, Count, require
+from shardmark.checkpoint.plan import Kind
+from shardmark.checkpoint.state import State
 from shardmark.order.seeds import derive_seed, permutation
+from shardmark.pipeline import checks
 from shardmark.pipeline.block import Skip
-from shardmark.pipeline.checks import Checker, sum_of_origins
 from shardmark.pipeline.lane import Lane
-from shardmark.pipeline.node import AnyNode, Blocks, S, Stage, StageCursor, WindowCursor
+from shardmark.pipeline.needs import Look, Needs, Size
+from shardmark.pipeline.node import AnyNode, Blocks
 from shardmark.pipeline.origins import NOWHERE, first_code
+from shardmark.pipeline.stage import S, Stage, StageCursor, WindowCursor, moved_on
 from shardmark.pipeline.stream import RowStream
 from shardmark.stages.pack_documents import IGNORED, Documents, Segment
 from shardmark.stages.pack_sequences import SequenceFormat
 from shardmark.stages.tokenize import DOCUMENTS, Tokenize, special_id
 from shardmark.stages.transform import Transform
+
+_LEAST_SEQUENCES = 100  # for each lane, which drops half a sequence on average
+_BYTES_PER_TOKEN = 12  # three times what text has, to err towards fewer lanes
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,8 @@ def pack(parent: AnyNode, packing: Packing) -> AnyNode:
 class Pack(Stage[S]):
     """What both modes share."""
 
+    makes_batches = True
+
     def __init__(self, parent: AnyNode, packing: Packing) -> None:
         eos = special_id(parent, "eos_token_id") if packing.eos_token_id is None else packing.eos_token_id
         if eos is None:
@@ -53,11 +62,9 @@ class Pack(Stage[S]):
             )
         separator = None if eos is False else eos
         pads = (packing.pad_token_id, separator, special_id(parent, "eos_token_id"), 0)
-        encoders = [node.encoder for node in parent.find(Tokenize)]
         columns = () if packing.columns is None and _has_only_ids(parent) else packing.columns
         self.packing = packing
         self.pad = next(pad for pad in pads if pad is not None)
-        self.tokenizer_adds_eos = bool(encoders) and all(each.own.probe(["a"])[0][-1:] == [eos] for each in encoders)
         # Where documents do not attend to each other, none can predict the next one's first token.
         self.joins_labels = packing.shift and packing.mode == "concat" and not packing.position_ids
         self.documents = Documents(
@@ -67,7 +74,9 @@ class Pack(Stage[S]):
         self.format = SequenceFormat(
             packing.seq_len, packing.position_ids, has_labels, packing.shift, packing.source_ids
         )
-        self.counts_dropped = True
+        self.tokens_a_row = packing.seq_len
+        self.most_rows_in_one = packing.seq_len + 1  # a document has at least one token, and one more may be awaited
+        self.least_input = Size(0, _LEAST_SEQUENCES * _BYTES_PER_TOKEN * packing.seq_len)
 
         settings = [str(packing.seq_len), packing.mode, f"eos={separator}"]
         if packing.bos_token_id is not None:
@@ -78,6 +87,9 @@ class Pack(Stage[S]):
             settings += [f"pad={self.pad}", "remainder=pad"]
         settings += [name for name in ("position_ids", "labels", "shift", "source_ids") if getattr(packing, name)]
         super().__init__(parent, f"pack({', '.join(settings)})")
+
+    def count_teams(self, look: Look, needs: Needs) -> int:
+        return needs.lanes if look.lanes_are_pinned else super().count_teams(look, needs)
 
     def input_lane(self, lane: Lane) -> Lane:
         return replace(lane, wants=self.documents.wants)
@@ -98,9 +110,32 @@ class ConcatCursor(StageCursor, frozen=True):
     documents_out: Count = 0  # whole ones, which another recipe need not pack again
     documents_check: Count = 0
 
+    def step_down(self) -> Bookmark:
+        return moved_on(self.input, self.documents_out, self.documents_check)
+
 
 class ConcatPack(Pack[ConcatCursor]):
     start = ConcatCursor(START, 0)
+
+    def __init__(self, parent: AnyNode, packing: Packing) -> None:
+        super().__init__(parent, packing)
+        # A block ends within the first group that completes a sequence, and its cursor lies within an earlier one.
+        self.most_rows_held = packing.seq_len + 1 + 2 * DOCUMENTS
+
+    @property
+    def comes_after_repeat(self) -> bool:
+        """So that the last tokens of a pass go into a sequence with the first of the next."""
+        return self.packing.remainder == "drop"
+
+    def warning_at_end(self, state: State) -> str | None:
+        dropped = state.count_dropped_tokens()
+        tokens = dropped + state.position * self.packing.seq_len
+        if dropped <= max(self.packing.seq_len, tokens / 100):
+            return None
+        return (
+            f"pack dropped {dropped:,} of about {tokens:,} tokens ({dropped / tokens:.1%}) in this epoch, at the "
+            f'ends of {state.lanes} lanes. Use pack(..., remainder="pad"), or fewer lanes=.'
+        )
 
     def blocks(self, rows: RowStream, lane: Lane, cursor: ConcatCursor) -> Blocks[ConcatCursor]:
         cutter = _Cutter(self.packing.seq_len, self.joins_labels)
@@ -110,13 +145,12 @@ class ConcatPack(Pack[ConcatCursor]):
         while block := rows.next(DOCUMENTS):
             group, bad = self.documents.read(lane, block)
             documents = group
-            if tokens_out and _is_unchanged(group, cursor, rows.checker):
-                documents, bad = _after(group, tokens_out), ()  # its skips went out with its first sequence
+            if tokens_out:
+                documents, bad = _after(group, cursor, rows), ()  # its skips went out with its first sequence
             if full := cutter.add(documents):
                 if cutter.tokens_out:
                     skips, bad = skips + bad, ()
-                after = _cursor_within(group, group_start, cutter.tokens_out, lane, rows.checker)
-                yield self.format.block(lane, full, skips), after
+                yield self.format.block(lane, full, skips), _cursor_within(group, group_start, cutter.tokens_out, rows)
                 skips = ()
             group_start, tokens_out, skips = rows.bookmark(), 0, skips + bad
         last = []
@@ -124,7 +158,7 @@ class ConcatPack(Pack[ConcatCursor]):
             last.append(cutter.open)
         elif cutter.open and self.packing.remainder == "pad":
             last.append([*cutter.open, self.padding(cutter.open[0])._replace(stop=cutter.room)])
-        elif cutter.open and self.counts_dropped:
+        elif cutter.open:
             branch = lane.context.origins.branch(first_code(cutter.open[0].trace))
             skips += (Skip(branch, 0, 0, "", tokens=self.packing.seq_len - cutter.room),)
         if last or skips:
@@ -156,29 +190,24 @@ class _Cutter:
         return full
 
 
-def _cursor_within(
-    group: list[Segment], start: Bookmark, tokens_out: int, lane: Lane, checker: Checker | None
-) -> ConcatCursor:
-    if not lane.checker:  # order 1 saves nothing more
-        return ConcatCursor(start, tokens_out)
+def _cursor_within(group: list[Segment], start: Bookmark, tokens_out: int, rows: RowStream) -> ConcatCursor:
     whole = [document.trace for document in group if document.stop <= tokens_out]
-    if not checker:
-        return ConcatCursor(start, tokens_out, 0, len(whole))
-    check, of_whole = checker.check(_sum_of_documents(group, tokens_out)), checker.check(sum_of_origins(whole))
-    return ConcatCursor(start, tokens_out, check, len(whole), of_whole if whole else 0)
+    of_whole = rows.check_of(whole) if whole else 0
+    return ConcatCursor(start, tokens_out, _check_of_tokens(group, tokens_out, rows), len(whole), of_whole)
 
 
-def _sum_of_documents(group: list[Segment], tokens_out: int) -> int:
+def _check_of_tokens(group: list[Segment], tokens_out: int, rows: RowStream) -> int:
+    """It covers the documents that a group's first tokens are from, and their lengths."""
+    if not rows.has_checks:
+        return 0
     begun = [document for document in group if document.start < tokens_out]
-    return sum_of_origins(document.trace for document in begun) + sum(document.stop**2 for document in begun)
+    return rows.check_of((document.trace for document in begun), sum(document.stop**2 for document in begun))
 
 
-def _is_unchanged(group: list[Segment], cursor: ConcatCursor, checker: Checker | None) -> bool:
-    return not (checker and cursor.check) or checker.holds(cursor.check, _sum_of_documents(group, cursor.tokens_out))
-
-
-def _after(documents: list[Segment], tokens: int) -> list[Segment]:
-    """What is left of a group after so many tokens."""
+def _after(documents: list[Segment], cursor: ConcatCursor, rows: RowStream) -> list[Segment]:
+    """What is left of the group in which a resume begins."""
+    tokens = cursor.tokens_out
+    checks.compare(cursor.check if rows.has_checks else 0, _check_of_tokens(documents, tokens, rows))
     require(documents and tokens <= documents[-1].stop, "a cursor lies beyond its documents, or a function has changed")
     left = [document for document in documents if document.stop > tokens]
     if left and left[0].start < tokens:
@@ -188,6 +217,10 @@ def _after(documents: list[Segment], tokens: int) -> list[Segment]:
 
 class WholePack(Pack[WindowCursor]):
     start = WindowCursor(START, 0)
+
+    def __init__(self, parent: AnyNode, packing: Packing) -> None:
+        super().__init__(parent, packing)
+        self.most_rows_held = packing.window * packing.seq_len + DOCUMENTS
 
     def blocks(self, rows: RowStream, lane: Lane, cursor: WindowCursor) -> Blocks[WindowCursor]:
         window = cursor.window
@@ -238,6 +271,6 @@ def _has_only_ids(node: AnyNode) -> bool:
     """Whether nothing since ``tokenize`` can have added a per-token column, so that no other needs reading."""
     if isinstance(node, Tokenize):
         return True
-    may_add = isinstance(node, Transform) and not node.call.filters
+    may_add = isinstance(node, Transform) and node.kind is not Kind.FILTERS
     inputs = node.inputs().values()
     return not may_add and bool(inputs) and all(map(_has_only_ids, inputs))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from numbers import Number
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -63,7 +63,6 @@ class Documents:
     bos: int | None
     shifts: bool  # the labels to the left by one
     joins_labels: bool  # so that a document's last label is the next one's first token
-    adds_eos: Literal["always", "never", "if missing"] = "if missing"
 
     def wants(self, column: str) -> bool:
         return self.columns is None or column == "input_ids" or column in self.columns
@@ -82,7 +81,7 @@ class Documents:
             return [], block.skips
         if self.bos is not None:
             arrays, lengths = self._with_bos(arrays, lengths)
-        if self.eos is not None and self.adds_eos != "never":
+        if self.eos is not None:
             arrays, lengths = self._with_eos(arrays, lengths)
         ends = np.cumsum(lengths)
         first_label = self._shift_labels(arrays, ends[lengths > 0]) if self.shifts and ends[-1] else IGNORED
@@ -104,7 +103,7 @@ class Documents:
     def _with_eos(self, arrays: Arrays, lengths: NDArray[Any]) -> tuple[Arrays, NDArray[Any]]:
         ends = np.cumsum(lengths)
         is_closed = (lengths > (self.bos == self.eos)) & (np.append(arrays["input_ids"], 0)[ends - 1] == self.eos)
-        lacks = np.ones_like(is_closed) if self.adds_eos == "always" else ~is_closed
+        lacks = ~is_closed
         with_eos = {
             name: np.insert(array, ends[lacks], self._values_at_eos(name, array, ends[lacks], lengths[lacks]))
             for name, array in arrays.items()

@@ -1,15 +1,19 @@
 """Passes over the input, one after another. Each lane counts its own."""
 
 import itertools
+import math
 from dataclasses import replace
 from typing import Annotated
 
 import msgspec
 
 from shardmark.checkpoint.cursor import Cursor, parse_cursor, require
+from shardmark.checkpoint.plan import NodePlan, RepeatPlan
 from shardmark.errors import DataError
 from shardmark.pipeline.lane import Gauge, Lane
-from shardmark.pipeline.node import AnyNode, Blocks, SingleInput
+from shardmark.pipeline.needs import Needs, Size
+from shardmark.pipeline.node import AnyNode, Blocks
+from shardmark.pipeline.stage import SingleInput
 
 
 class RepeatCursor(Cursor, frozen=True):
@@ -18,28 +22,52 @@ class RepeatCursor(Cursor, frozen=True):
 
 
 class Repeat(SingleInput[RepeatCursor]):
-    """``times`` is None for passes without end. If it ``came_late``, its first pass began without it."""
+    """``times`` is None for passes without end. After a change, it goes on with its ``first_pass``."""
 
     cursor_type = RepeatCursor
+    runs_as_team = True
+    tells_time = True
 
-    def __init__(self, parent: AnyNode, times: int | None, came_late: bool = False) -> None:
+    def __init__(self, parent: AnyNode, times: int | None, first_pass: int = 0) -> None:
         super().__init__(parent, f"repeat({times})")
-        self.times = times
-        self.came_late = came_late
+        self.times = self.passes = times
+        self.first_pass = first_pass
         self.endless = times is None or (parent.endless and times > 0)
+
+    def simplified(self) -> AnyNode:
+        parent = self.parent.simplified()
+        return self.with_parent(parent) if self.times == 0 else _repeated_low_down(parent, self.times)
+
+    def count_rows(self, input_rows: int) -> int:
+        return input_rows * (self.times or 0)
+
+    def estimate(self, inputs: Size) -> Size:
+        return inputs.times(math.inf if self.times is None and any(inputs) else self.times or 0)
+
+    def input_needs(self, needs: Needs) -> Needs:
+        return replace(super().input_needs(needs), needs_equal_lanes=True)
+
+    def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> RepeatPlan:
+        return RepeatPlan(inputs[""], self.times)
+
+    def fits(self, plan: NodePlan) -> bool:
+        return isinstance(plan, RepeatPlan) and plan.times == self.times
+
+    def following(self, plan: RepeatPlan, inputs: dict[str, AnyNode]) -> AnyNode:
+        return Repeat(inputs[""], plan.times, plan.first_pass)
 
     def input_cursors(self, cursor: RepeatCursor) -> list[tuple[AnyNode, object]]:
         require(self.times is None or cursor.passes < self.times, "a cursor lies beyond the last pass")
         return [(self.parent, cursor.input)]
 
-    def progress(self, saved: object) -> float:
+    def time_of(self, saved: object) -> float:
         cursor = parse_cursor(RepeatCursor, saved)
-        return (cursor.passes + self.parent.progress(cursor.input)) / (self.times or 1) if cursor else 0.0
+        return (cursor.passes + self.parent.time_of(cursor.input)) / (self.times or 1) if cursor else 0.0
 
     def open(self, lane: Lane, cursor: RepeatCursor | None) -> Blocks[RepeatCursor]:
         if self.times is not None and self.times <= 0:
             return iter(())
-        cursor = cursor or RepeatCursor(0, None)
+        cursor = cursor or RepeatCursor(self.first_pass if lane.is_continued else 0, None)
         inner = replace(lane, gauge=Gauge())
         blocks = self.parent.resume(self._in_pass(inner, cursor.passes), cursor.input)
         return self._gauged(self._passes(inner, cursor.passes, blocks), inner.gauge, lane)
@@ -53,8 +81,9 @@ class Repeat(SingleInput[RepeatCursor]):
             yield block, cursor
 
     def _in_pass(self, lane: Lane, number: int) -> Lane:
-        key = lane.key if self.came_late and not number else (*lane.key, number)
-        return replace(lane, key=key, passes=lane.passes * (self.times or 1) + number)
+        is_continued = lane.is_continued and number == self.first_pass
+        passes = lane.passes * (self.times or 1) + number
+        return replace(lane, key=(*lane.key, number), passes=passes, is_continued=is_continued)
 
     def _passes(self, lane: Lane, first: int, blocks: Blocks[object]) -> Blocks[RepeatCursor]:
         empty_passes = 0
@@ -79,3 +108,10 @@ class Repeat(SingleInput[RepeatCursor]):
                 f"{source} gives no samples, so it cannot be repeated. "
                 f"Check its files and filters; pack needs a whole sequence within one of the {lane.count} lanes."
             )
+
+
+def _repeated_low_down(node: AnyNode, times: int | None) -> AnyNode:
+    """Put a repeat below the stages that do not care where a pass ends, or that would lose rows there."""
+    if isinstance(node, SingleInput) and node.comes_after_repeat and not node.endless:
+        return node.with_parent(_repeated_low_down(node.parent, times))
+    return Repeat(node, times)

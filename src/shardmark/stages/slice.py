@@ -7,8 +7,11 @@ Each lane takes or skips its share of the samples. The input is the same in ever
 from dataclasses import replace
 
 from shardmark.checkpoint.cursor import START
+from shardmark.checkpoint.plan import Kind
 from shardmark.pipeline.lane import Lane
-from shardmark.pipeline.node import AnyNode, Blocks, Stage
+from shardmark.pipeline.needs import Look, Needs, Size
+from shardmark.pipeline.node import AnyNode, Blocks
+from shardmark.pipeline.stage import Stage
 from shardmark.pipeline.stream import RowStream
 from shardmark.stages.file_order import SliceCursor
 
@@ -17,6 +20,9 @@ _ROWS = 64
 
 class Slice(Stage[SliceCursor]):
     start = SliceCursor(START, 0)
+    kind = Kind.FILTERS
+    needs_file_order = True
+    tells_time = False
 
     def __init__(self, parent: AnyNode, count: int, takes: bool) -> None:
         super().__init__(parent, f"{'take' if takes else 'skip'}({count})")
@@ -28,8 +34,17 @@ class Slice(Stage[SliceCursor]):
     def with_inputs(self, inputs: dict[str, AnyNode]) -> AnyNode:
         return Slice(inputs[""], self.count, self.takes)
 
+    def input_needs(self, needs: Needs) -> Needs:
+        return Needs(needs.lanes, needs.lanes, 1, needs.branch, needs.depth, feeds_samples=False, is_sliced=True)
+
+    def estimate(self, inputs: Size) -> Size:
+        return inputs.at_most(self.count) if self.takes else inputs
+
+    def count_teams(self, look: Look, needs: Needs) -> int:
+        return 1 if look.is_small(self) and not self.parent.endless else needs.lanes
+
     def input_lane(self, lane: Lane) -> Lane:
-        return replace(lane, key=(0,), passes=0, shuffling=None, run=1, weights=None, scope=(*lane.scope, *lane.key))
+        return replace(lane, key=(0,), passes=0, scope=(*lane.scope, *lane.key))
 
     def blocks(self, rows: RowStream, lane: Lane, cursor: SliceCursor) -> Blocks[SliceCursor]:
         share = self.count // lane.count + (lane.index < self.count % lane.count)

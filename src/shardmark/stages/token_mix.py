@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from shardmark.checkpoint.cursor import Bookmark, Count
-from shardmark.checkpoint.state import Schedule
+from shardmark.checkpoint.cursor import Count
+from shardmark.order.draws import DRAWS, LaneOrder, Schedule, pick_by_weight, without_retired
 from shardmark.pipeline.block import Block, join
-from shardmark.pipeline.lane import Lane, LaneWeights
+from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Blocks
-from shardmark.stages.combination import DRAWS, DrawCursor, Draws, LaneOrder, pick_by_weight
-from shardmark.stages.mix import Mix
+from shardmark.stages.combination import DrawCursor, Draws
+from shardmark.stages.mix import Mix, schedules_of
 from shardmark.stages.pack_documents import list_lengths
 
 _PARTS_OF_A_TOKEN = 1024  # debts are whole numbers of these, so that JSON keeps them exactly
@@ -21,12 +21,10 @@ class TokenDrawCursor(DrawCursor, frozen=True):
 
 class TokenMix(Mix):
     cursor_type = TokenDrawCursor
+    by_tokens = True
 
     def __init__(self, sources: dict[str, AnyNode], schedule: Schedule) -> None:
         super().__init__(sources, schedule, "mix by tokens")
-
-    def starting_at(self, bookmarks: dict[str, Bookmark], draws: int, tokens: int) -> DrawCursor:
-        return TokenDrawCursor(draws, bookmarks, (), tokens, {})
 
     def input_lane(self, lane: Lane, name: str) -> Lane:
         return replace(super().input_lane(lane, name), wants=lambda column: column == "input_ids" or lane.wants(column))
@@ -38,10 +36,11 @@ class TokenMix(Mix):
 
 class _TokenDraws:
     def __init__(self, node: TokenMix, lane: Lane, cursor: TokenDrawCursor) -> None:
-        self._node = node
+        self._plan = node.planned
         self._lane = lane
         self._draws = Draws(node, lane, cursor)
-        self._weights = lane.weights or LaneWeights([(0, node.schedule)])
+        self._draws.note_count(self._plan)
+        self._schedules = schedules_of(self._plan, lane.index, lane.weights.first_draws)
         self._tokens = cursor.tokens
         self._owed = dict(cursor.owed)
         for name in self._shares():
@@ -53,7 +52,7 @@ class _TokenDraws:
             stop = self._draws.count + DRAWS
             while self._draws.count < stop and (shares := self._shares()):
                 parts.append(self._draw(shares))
-            self._weights.draws = self._draws.count
+            self._draws.note_count(self._plan)
             cursor = self._draws.cursor()
             yield (
                 join(parts),
@@ -62,16 +61,18 @@ class _TokenDraws:
 
     def _shares(self) -> dict[str, float]:
         """Lanes advance together, so one lane's tokens tell where in a schedule all are."""
-        schedule = next(each for first, each in reversed(self._weights.schedules) if first <= self._draws.count)
-        phases = self._node.without_retired(schedule, self._draws.spent)
-        weights = next((each for start, each in reversed(phases) if start <= self._tokens * self._lane.count), {})
+        schedule = next(each for first, each in reversed(self._schedules) if first <= self._draws.count)
+        phases = without_retired(schedule, self._draws.spent)
+        tokens = self._plan.drawn_before + self._tokens * self._lane.count
+        weights = next((each for start, each in reversed(phases) if start <= tokens), {})
         total = sum(weights[name] for name in sorted(weights))
         return {name: weights[name] / total for name in sorted(weights) if weights[name]}
 
     def _draw(self, shares: dict[str, float]) -> Block:
         name = max(shares, key=lambda name: self._owed.get(name, 0))
         if not self._owed:  # or all lanes would begin with the same input
-            name = pick_by_weight(LaneOrder.of(self._lane), self._draws.count, [(0, [(0, shares)])])[0]
+            order = LaneOrder(self._lane.index, self._lane.count, self._plan.run)
+            name = pick_by_weight(order, self._draws.count, [(0, [(0, shares)])])[0]
         row = self._draws.stream(name).take(1)
         if not row.tags:
             self._draws.spent.add(name)

@@ -1,5 +1,6 @@
 """Replaces a column of text with ``input_ids``, which stay in one array a block."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -7,12 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from shardmark.checkpoint.cursor import START
+from shardmark.checkpoint.plan import Kind
 from shardmark.checkpoint.state import Fingerprint
 from shardmark.errors import DataError
 from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane
-from shardmark.pipeline.node import AnyNode, Blocks, Stage, StageCursor
+from shardmark.pipeline.node import AnyNode, Blocks
 from shardmark.pipeline.origins import Tag, Trace, trace
+from shardmark.pipeline.stage import Stage, StageCursor
 from shardmark.pipeline.stream import RowStream
 from shardmark.stages.encoder import Disagreement, encoder_for
 
@@ -20,19 +23,38 @@ DOCUMENTS = 64
 """So many are tokenized, or packed, at a time."""
 
 
+_ENCODER_BYTES = 100 << 20
+
+
 class Tokenize(Stage[StageCursor]):
     start = StageCursor(START)
+    kind = Kind.ONE_FOR_ONE
 
     def __init__(self, parent: AnyNode, tokenizer: Any, column: str, fast: bool) -> None:
         super().__init__(parent, "")
         self.encoder = encoder_for(tokenizer, fast)
         self.column = column
-        self.keeps_count = not self.policy.skip
+        self.skips_rows = self.policy.skip
 
     def fingerprint(self) -> Fingerprint:
+        self._update_label()
+        return super().fingerprint()
+
+    def simplified(self) -> AnyNode:
+        if not self.label:
+            self._update_label()
+        return super().simplified()
+
+    def explained(self) -> Mapping[str, str]:
+        return {"encoders": self.encoder.name}
+
+    def shared_memory(self) -> Mapping[object, int]:
+        return {self.encoder: _ENCODER_BYTES}
+
+    def _update_label(self) -> None:
+        """The user may have added tokens since the recipe was built."""
         self.encoder.refresh()
         self.label = f"tokenize({self.column!r}, tokenizer {self.encoder.identity})"
-        return super().fingerprint()
 
     def input_lane(self, lane: Lane) -> Lane:
         return replace(lane, wants=lambda name: name == self.column or lane.wants(name))

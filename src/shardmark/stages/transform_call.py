@@ -14,7 +14,7 @@ from shardmark.errors import DataError, summary
 from shardmark.pipeline.block import Block, Skip, join, no_rows
 from shardmark.pipeline.features import Caster, as_table
 from shardmark.pipeline.lane import Lane
-from shardmark.pipeline.origins import CurrentRow, Tag, Trace, first_code, trace
+from shardmark.pipeline.origins import CurrentRow, SharedCodes, Tag, Trace, first_code, trace
 from shardmark.stages.event_loop import await_all
 
 
@@ -199,6 +199,7 @@ def _output_tags(tags: list[Tag], count: int) -> list[Tag]:
 
 def _shared_tags(tags: list[Tag], count: int) -> list[Tag]:
     traces = list(map(trace, tags))
-    codes = tuple(chain.from_iterable(each.codes for each in traces))
+    codes = SharedCodes(chain.from_iterable(each.codes for each in traces))
+    codes.rows_made = count
     credits = tuple(chain.from_iterable(each.credits for each in traces))
     return [Trace(codes, () if index else credits) for index in range(count)]

@@ -1,4 +1,4 @@
-"""A shuffled source in order 2. It reads all open places at the pace of their sizes, so that they end together.
+"""A shuffled source. It reads all open places at the pace of their sizes, so that they end together.
 
 Each row gets a time. A place is open for a stretch of the pass, its pieces divide that by their sizes, and the rows
 of a piece lie evenly over its part. The lane's stream is its rows by time, so a time is its cursor.
@@ -6,26 +6,31 @@ of a piece lie evenly over its part. The lane's stream is its rows by time, so a
 
 import heapq
 from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmark.checkpoint.cursor import Count, Cursor, parse_cursor, require
+from shardmark.checkpoint.cursor import Bookmark, Count, Cursor, parse_cursor, require
+from shardmark.checkpoint.plan import SourcePlan
 from shardmark.formats.compact import expanded
-from shardmark.formats.reader import FILE_START, FULL, Offset
-from shardmark.order.layout import Place, Spread
+from shardmark.formats.reader import FILE_START, FULL, FilePiece, Offset
+from shardmark.order.layout import Place
 from shardmark.order.seeds import derive_seed
 from shardmark.pipeline.block import Block, Skip, join, no_rows
 from shardmark.pipeline.lane import Gauge, Lane
 from shardmark.pipeline.node import Blocks
 from shardmark.pipeline.read_ahead import ReadAhead
-from shardmark.sources.places import Loaded, PlaceReader
+from shardmark.sources.places import Files, PlaceReader, Unfinished
 from shardmark.sources.source import Source
 
 _PASS = 1 << 44  # the length of a pass, in ticks
 _TURN_ROWS = 1024
-LEAST_UNSORTED_WINDOW = _TURN_ROWS // 2
+_LEAST_UNSORTED_WINDOW = _TURN_ROWS // 2
 _FINE_ROWS = 32
+_MOST_SORTED_ROWS = 128  # in a block. A change of lanes goes back to the start of a block, so its rows may come again.
 _SMALL_TURN_BYTES = 1 << 20
 _MOST_OFFSETS = 12
 _NO_TIMES = np.zeros(0, np.int64)
@@ -37,38 +42,54 @@ class TimeCursor(Cursor, frozen=True):
     offsets: tuple[tuple[Count, Offset], ...] = ()  # of those open places that cannot be found without
 
 
-class ByProgress(PlaceReader[TimeCursor]):
-    """``window`` is the size of a shuffle that takes the rows as they come. A turn of that size need not be sorted.
-
-    ``is_fine`` asks for small blocks, whose cursors tell a later node how far it is.
-    """
+class ByTime(PlaceReader[TimeCursor]):
+    """A turn that has the size of the shuffle's window above it need not be sorted, and is one block."""
 
     cursor_type = TimeCursor
 
-    def __init__(
-        self, source: Source, spread: Spread, needs_equal_lanes: bool, scatters: bool, window: int, is_fine: bool
-    ) -> None:
-        super().__init__(source, spread, needs_equal_lanes, scatters)
-        self._sorts = is_fine or window < LEAST_UNSORTED_WINDOW
-        self._turn_rows = _TURN_ROWS if self._sorts else window
-        self._block_rows = _FINE_ROWS if is_fine else max(_FINE_ROWS, window or _TURN_ROWS)
+    def __init__(self, source: Source, plan: SourcePlan, number: int, leftovers: Files | None = None) -> None:
+        super().__init__(source, plan, number, leftovers)
+        self._sorts = plan.is_fine or plan.window < _LEAST_UNSORTED_WINDOW
+        self._turn_rows = _TURN_ROWS if self._sorts else plan.window
+        self._block_rows = _FINE_ROWS if plan.is_fine else max(_FINE_ROWS, plan.window or _MOST_SORTED_ROWS)
 
-    def progress(self, saved: object) -> float:
+    def time_of(self, saved: object) -> float:
         cursor = parse_cursor(TimeCursor, saved)
         return cursor.time / _PASS if cursor else 0.0
 
     def open(self, lane: Lane, cursor: TimeCursor | None) -> Blocks[TimeCursor]:
-        return self._blocks(_Merge(self, lane, cursor or TimeCursor(0, ())), lane.gauge)
+        merge = _Merge(self, lane, cursor or TimeCursor(0, ()))
+        return self._blocks(merge, lane.gauge, self.files.done_before / lane.count)
 
-    def _blocks(self, merge: "_Merge", gauge: Gauge) -> Blocks[TimeCursor]:
+    def unfinished(self, lane: Lane, places: Sequence[Place], bookmark: Bookmark) -> list[Unfinished]:
+        cursor = parse_cursor(TimeCursor, bookmark.cursor) or TimeCursor(0, ())
+        offsets = dict(cursor.offsets)
+        return [
+            Unfinished(
+                places[place.number],
+                place.piece_at(cursor.time),
+                offsets.get(place.number, FILE_START),
+                partial(place.rows_since, cursor.time),
+            )
+            for place in self.places_left(lane, places, cursor)
+        ]
+
+    def places_left(self, lane: Lane, places: Sequence[Place], cursor: TimeCursor) -> list["_TimedPlace"]:
+        require(all(index < len(places) for index in cursor.overdue), "a cursor names a place that is not there")
+        assert self.plan_of_reading.shuffling
+        seed = derive_seed(self.plan_of_reading.shuffling.seed, lane.key, lane.index)
+        timed = (_TimedPlace.of(index, place, seed) for index, place in enumerate(places))
+        return [place for place in timed if place.closes > cursor.time or place.number in cursor.overdue]
+
+    def _blocks(self, merge: "_Merge", gauge: Gauge, done_before: float) -> Blocks[TimeCursor]:
         while turn := merge.next_turn(self._turn_rows, may_be_short=self._sorts):
             block, times = turn.rows()
             order, nbytes = None, 0
-            if self._sorts and block.tags:  # a part at a time, so that a large turn is never held twice
+            if self._sorts and block.tags:
                 order, nbytes = np.argsort(times, kind="stable"), 0 if block.table is None else block.nbytes
                 times = times[order]
-                if block.table is not None and nbytes <= _SMALL_TURN_BYTES:  # one copy saves a call for each chunk
-                    block = Block(block.table.combine_chunks(), block.tags, block.skips, block.features)
+                if nbytes <= _SMALL_TURN_BYTES:  # a larger turn is sorted a part at a time, and so never held twice
+                    block, order = block.pick(order), None
             start, after = 0, turn.start
             while after < turn.stop:
                 before, stop = after, start + self._block_rows
@@ -76,30 +97,60 @@ class ByProgress(PlaceReader[TimeCursor]):
                 stop = int(np.searchsorted(times, after)) if after < turn.stop else len(times)
                 part = block.cut(start, stop) if order is None else block.pick(order[start:stop], nbytes)
                 part = Block(part.data, part.tags, turn.skips(before, after), part.features)
-                gauge.before, gauge.after = (merge.share_of_data * min(1, time / _PASS) for time in (before, after))
+                gauge.before = done_before + merge.share_of_data * min(1, before / _PASS)
+                gauge.after = done_before + merge.share_of_data * min(1, after / _PASS)
                 yield part, TimeCursor(after, turn.overdue(after), merge.offsets(after))
                 start = stop
+
+
+class _TimedPlace(NamedTuple):
+    """When the rows of a place are due."""
+
+    number: int  # among the lane's places
+    opens: int
+    closes: int
+    seed: int
+
+    @classmethod
+    def of(cls, number: int, place: Place, seed: int) -> "_TimedPlace":
+        opens = int(place.opens * _PASS)
+        return cls(number, opens, max(opens + 1, int(place.closes * _PASS)), seed)
+
+    def piece_at(self, time: int) -> int:
+        """A position that is not beyond the piece that holds a time."""
+        return max(0, (time - self.opens) * FULL // (self.closes - self.opens) - 1)
+
+    def stretch_of(self, piece: FilePiece) -> tuple[int, int]:
+        """The times at which a piece begins and ends."""
+        start, stop = (self.opens + edge * (self.closes - self.opens) // FULL for edge in (piece.start, piece.stop))
+        return start, max(start + 1, stop)
+
+    def times_of(self, piece: FilePiece) -> NDArray[np.int64]:
+        start, stop = self.stretch_of(piece)
+        phase = derive_seed(self.seed, self.number, piece.start) / 2.0**64
+        steps = (np.arange(piece.rows) + phase) * ((stop - start) / max(1, piece.rows))
+        return np.minimum(start + steps.astype(np.int64), stop - 1)
+
+    def rows_since(self, time: int, piece: FilePiece) -> Block:
+        """The rows of a piece that are due from a time on. Its skips are due at its start."""
+        block, first = piece.load_with_skips(), int(np.searchsorted(self.times_of(piece), time))
+        skips = block.skips if self.stretch_of(piece)[0] >= time else ()
+        return Block(block.data[first:], block.tags[first:], skips, block.features)
 
 
 class _OpenPlace:
     """A place that is being read, and those of its loaded rows that are not out yet."""
 
-    def __init__(self, index: int, place: Place, seed: int) -> None:
-        self.index = index
-        self.opens = int(place.opens * _PASS)
-        self.closes = max(self.opens + 1, int(place.closes * _PASS))
+    def __init__(self, timed: _TimedPlace) -> None:
+        self.timed = timed
+        self.index, self.opens, self.closes, _ = timed
         self.horizon = self.opens  # all its rows before this time are loaded
         self.is_read = False
-        self.pieces: ReadAhead[Loaded] | None = None
+        self.pieces: ReadAhead[FilePiece] | None = None
         self.loaded: deque[tuple[Block, NDArray[np.int64]]] = deque()
         self.skips: list[tuple[int, Skip]] = []
         self.prefetch_at: int | None = None
         self.offsets: list[tuple[int, Offset]] = []  # each with the time from which on reading may begin there
-        self._seed = seed
-
-    def piece_at(self, time: int) -> int:
-        """A position that is not beyond the piece that holds a time."""
-        return max(0, (time - self.opens) * FULL // (self.closes - self.opens) - 1)
 
     def load(self, since: int) -> int:
         """Load the next piece, less what lies before a time. Returns how many rows that adds."""
@@ -108,16 +159,13 @@ class _OpenPlace:
         if piece is None:
             self.is_read = True
             return 0
-        block, start = piece.block, self._time(piece.start)
-        self.horizon = max(start + 1, self._time(piece.stop))
+        start, self.horizon = self.timed.stretch_of(piece)
         self.prefetch_at = (start + self.horizon) // 2
         if piece.after != FILE_START:
             passed = sum(time <= since for time, _ in self.offsets)
             self.offsets = [*self.offsets[max(0, passed - 1) :], (self.horizon, piece.after)]
-        phase = derive_seed(self._seed, self.index, piece.start) / 2.0**64
-        steps = (np.arange(len(block)) + phase) * ((self.horizon - start) / max(1, len(block)))
-        times = np.minimum(start + steps.astype(np.int64), self.horizon - 1)
-        self.skips += [(start, skip) for skip in block.skips if start >= since]
+        block, times = piece.load(None), self.timed.times_of(piece)
+        self.skips += [(start, skip) for skip in piece.skips if start >= since]
         first = int(np.searchsorted(times, since))
         if first < len(times):
             self.loaded.append((Block(block.data[first:], block.tags[first:], (), block.features), times[first:]))
@@ -132,9 +180,6 @@ class _OpenPlace:
             if count < len(times):
                 self.loaded.appendleft((block.cut(count, len(times)), times[count:]))
         return taken
-
-    def _time(self, position: int) -> int:
-        return self.opens + position * (self.closes - self.opens) // FULL
 
 
 class _Turn:
@@ -166,18 +211,14 @@ class _Turn:
 class _Merge:
     """One lane's places. It loads no more than it must to know which rows come next."""
 
-    def __init__(self, node: ByProgress, lane: Lane, cursor: TimeCursor) -> None:
+    def __init__(self, node: ByTime, lane: Lane, cursor: TimeCursor) -> None:
         self._node = node
         self._lane = lane
         self._layout = node.layout(lane)
         self._places = self._layout.places(lane.share(lane.index))
-        require(all(index < len(self._places) for index in cursor.overdue), "a cursor names a place that is not there")
         self._time = cursor.time
         self.share_of_data = sum(map(node.share_of_data, self._places))
-        assert lane.shuffling
-        seed = derive_seed(lane.shuffling.seed, lane.key, lane.index)
-        every = (_OpenPlace(index, place, seed) for index, place in enumerate(self._places))
-        left = [place for place in every if place.closes > cursor.time or place.index in cursor.overdue]
+        left = list(map(_OpenPlace, node.places_left(lane, self._places, cursor)))
         saved_offsets = dict(cursor.offsets)
         for place in left:
             place.offsets = [(0, saved_offsets[place.index])] if place.index in saved_offsets else []
@@ -235,7 +276,11 @@ class _Merge:
             self._active.append(place)
         added = place.load(self._time)
         self._rows += added
-        if place.pieces and not place.is_read and added * self._node.spread.open < rows_wanted - self._rows:
+        if (
+            place.pieces
+            and not place.is_read
+            and added * self._node.plan_of_reading.open_places < rows_wanted - self._rows
+        ):
             place.pieces.prefetch(is_urgent=True)  # this turn will need its next piece too
         if place.offsets:
             self._with_offsets[index] = place
@@ -245,8 +290,8 @@ class _Merge:
     def _start_up_to(self, time: int) -> None:
         while self._unstarted and self._unstarted[0].opens <= time:
             place = self._unstarted.popleft()
-            start, offset = place.piece_at(self._time), place.offsets[0][1] if place.offsets else FILE_START
-            pieces = self._node.read_place(self._lane, self._layout, self._places[place.index], start, offset)
+            start, offset = place.timed.piece_at(self._time), place.offsets[0][1] if place.offsets else FILE_START
+            pieces = self._node.read_place(self._lane, self._layout, self._places[place.index], offset, start)
             place.pieces = self._node.source.read_ahead(self._lane, pieces)
 
     def _prefetch(self, soon: int) -> None:

@@ -1,0 +1,65 @@
+"""Which input each draw of a mixture goes to. It depends on the draw's number alone, so it is known without reading."""
+
+from collections.abc import Collection, Sequence
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmark.order.seeds import GOLDEN
+
+DRAWS = 64
+"""So many make a block."""
+
+Schedule = list[tuple[Annotated[int, msgspec.Meta(ge=0, le=1 << 62)], dict[str, float]]]
+"""Weights by the names of the inputs, each from a number of samples on."""
+
+
+class LaneOrder(NamedTuple):
+    """As much of a lane as decides where its samples lie in the order."""
+
+    number: int
+    lanes: int
+    run: int
+    first_position: int = 0
+
+
+def pick_by_weight(
+    lane: LaneOrder, first_draw: int, schedules: Sequence[tuple[int, Schedule]], excluded: Collection[str] = ()
+) -> list[str]:
+    """The inputs of a block of draws. Each schedule holds from a draw of this lane on.
+
+    A draw's place in the global order decides, so any stretch of that order is close to the weights. An empty
+    schedule gives empty names.
+    """
+    draws = np.arange(first_draw, first_draw + DRAWS)
+    turns, within_run = np.divmod(draws, lane.run)
+    positions = lane.first_position + (turns * lane.lanes + lane.number) * lane.run + within_run
+    fractions = (positions.astype(np.uint64) * GOLDEN >> np.uint64(11)) / 2.0**53
+
+    picks: NDArray[Any] = np.full(DRAWS, "", dtype=object)
+    for from_draw, schedule in schedules:
+        picks[draws >= from_draw] = ""
+        for from_position, weights in schedule:
+            applies = (draws >= from_draw) & (positions >= from_position)
+            if applies.any():
+                names = sorted(name for name, weight in weights.items() if weight and name not in excluded)
+                edges = np.cumsum([weights[name] for name in names])
+                chosen = np.searchsorted(edges[:-1], fractions[applies] * edges[-1], side="right")
+                picks[applies] = np.array(names, dtype=object)[chosen]
+    return list(picks)
+
+
+def drawn_from(schedule: Schedule) -> set[str]:
+    """The inputs that have some weight at some time."""
+    return {name for _, weights in schedule for name, weight in weights.items() if weight}
+
+
+def without_retired(schedule: Schedule, retired: Collection[str]) -> Schedule:
+    """Where only retired inputs have weight, the others are drawn alike. It is empty once all have retired."""
+    if not retired:
+        return schedule
+    left = dict.fromkeys(drawn_from(schedule).difference(retired), 1.0)
+    phases = [(start, {name: weights[name] for name in left if weights.get(name)}) for start, weights in schedule]
+    return [(start, weights or left) for start, weights in phases] if left else []
