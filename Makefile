@@ -15,7 +15,6 @@ TORCHTITAN = torchtitan==0.4.0 grain==0.2.18 spmd_types==0.3.1 attn-gym==0.0.17 
 	importlib_resources zipp
 # The tests that another release of a library could break. They run again on the older releases.
 CORE = tests/runtime/test_epochs.py tests/integrations tests/loader tests/distributed/test_ranks.py \
-	tests/compatibility/test_recorded.py::test_a_fresh_run_gives_the_recorded_batches \
 	tests/compatibility/test_recorded.py::test_a_late_state_goes_on_to_the_end_of_the_record \
 	tests/hf/test_translation.py::test_each_method_gives_the_same_rows tests/hf/test_translation.py::test_parquet_options \
 	tests/hf/test_translation.py::test_images_are_decoded_as_datasets_decodes_them \

@@ -26,7 +26,8 @@ def mix(
 
     A resume may reweight, add, drop or reorder sources, and a dropped one keeps its place. New weights start at once if
     `mix` is the last stage, and otherwise with the first draw that no later stage has buffered. In that case, and by
-    tokens, give a source weight 0 instead of dropping it. The weights of a mixture inside another may not change.
+    tokens, give a source weight 0 instead of dropping it. Renaming a source, or changing the weights of a mixture
+    inside another, needs `strict=False`.
 
     Args:
         sources: Streams or recipes, by name.

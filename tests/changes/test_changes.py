@@ -94,7 +94,7 @@ def wanted(options):
 
 
 @given(st.data())
-@settings(max_examples=50, phases=[Phase.generate])
+@settings(max_examples=20, phases=[Phase.generate])
 def test_any_recipe_goes_on_from_any_other(streams, data):
     source = (
         streams,

@@ -85,9 +85,9 @@ class RecipeAdapter(DatasetAdapter):
 
     def warn_at_end(self, state: State, reports: Reports) -> None:
         """Of what the plan could not prevent, or was not allowed to."""
-        for _, node in self.recipe.root.nodes():
+        for number, (_, node) in enumerate(self.recipe.root.nodes()):
             if message := node.warning_at_end(state):
-                reports.warn_once(message, topic=type(node).__name__)
+                reports.warn_once(message, topic=f"stage {number} at the end")
         is_shuffled = any(use.plan.shuffling and use.source.has_sizes for use in self.recipe.uses)
         lengths = np.array(list(state.ends.values()))
         if is_shuffled and (typical := np.median(lengths)) >= _LONG_LANE_RUNS * state.run:

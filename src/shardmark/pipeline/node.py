@@ -113,7 +113,7 @@ class Node(ABC, Generic[C]):
 
     def fingerprint(self) -> Fingerprint:
         """Everything about this node and those below it that decides the order."""
-        raise NotImplementedError("Only the nodes of a recipe have a fingerprint, and not those that a plan adds.")
+        raise NotImplementedError  # only the nodes of a recipe have a fingerprint, and not those that a plan adds
 
     @property
     def keeps_count(self) -> bool:
@@ -160,7 +160,7 @@ class Node(ABC, Generic[C]):
 
     def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> NodePlan:
         """Its record in the plan, given those of its inputs."""
-        raise NotImplementedError("Only the nodes of a recipe are planned.")
+        raise NotImplementedError  # only the nodes of a recipe are planned
 
     def fits(self, plan: NodePlan) -> bool:
         """Whether a saved record is of the kind that ``plan`` makes."""

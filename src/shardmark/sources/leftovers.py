@@ -112,7 +112,7 @@ class Leftovers:
         """A piece belongs to the span in which it begins."""
         leftover = self.leftover(span.file)
         length = max(0, FULL - leftover.start)
-        part = _Part(*(leftover.start + int(edge * length) for edge in (span.low, span.high)))
+        part = _Range(*(leftover.start + int(edge * length) for edge in (span.low, span.high)))
         for piece in leftover.pieces(lane, offset, part.in_place(start)):
             if span.high < 1 and piece.start >= part.high:
                 return
@@ -122,7 +122,7 @@ class Leftovers:
                 return
 
 
-class _Part(NamedTuple):
+class _Range(NamedTuple):
     """A part of a place. Its own positions go from 0 to ``FULL``, and on at the place's pace if a piece ends later."""
 
     low: int

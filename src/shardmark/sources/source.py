@@ -89,7 +89,7 @@ class Source(Node[object]):
         self.footprint = Footprint(0, 0)
 
     def open(self, lane: Lane, cursor: object) -> Blocks[object]:
-        raise NotImplementedError("The node that the plan puts on top reads it.")
+        raise NotImplementedError  # the node that the plan puts on top reads it
 
     @property
     def reader(self) -> Reader:

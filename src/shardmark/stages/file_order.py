@@ -92,4 +92,4 @@ class WholeChain(Node[object]):
         return self.in_stages.simplified()
 
     def open(self, lane: Lane, cursor: object) -> Blocks[object]:
-        raise NotImplementedError("It is simplified before it is planned.")
+        raise NotImplementedError  # it is simplified before it is planned
