@@ -221,6 +221,19 @@ def test_the_bound_holds_with_a_batched_map_before_pack(streams):
     assert {*head, *tail} == ALL and 12 < count_repeats(head, tail) <= report.max_repeated_rows
 
 
+def test_the_bound_holds_for_rows_of_a_batch_that_is_not_counted_yet(streams):
+    """A batch's rows are counted with its first output, which a shuffle may give out last."""
+
+    def halves(batch):
+        return {"ids": [batch["id"][:20], batch["id"][20:]]}
+
+    data = build(streams, "parquet", 1)
+    halved = data.map(halves, batched=True, batch_size=40, remove_columns=["id", "text"])
+    for seed in range(4):
+        [[sample]] = take(first := loader_of(halved.shuffle(seed, 9), 1), 1)
+        assert loader_of(data).load_state_dict(saved(first), strict=False).max_repeated_rows >= len(sample["ids"])
+
+
 def test_later_passes_after_another_buffer_size_are_as_in_a_fresh_run(tmp_path):
     data = recipe(write(tmp_path, [170, 30]))
     head = ids(first := StatefulDataLoader(data.shuffle(0, 50).repeat(None), 4), 20)

@@ -13,10 +13,12 @@ from msgspec.structs import replace
 
 from shardmark.checkpoint.fingerprint import differences, outermost
 from shardmark.checkpoint.plan import (
+    Kind,
     MixturePlan,
     NodePlan,
     OldLanesPlan,
     SourcePlan,
+    StagePlan,
     UnreadPlan,
     find,
     main_mixture,
@@ -245,10 +247,16 @@ class Change:
         return cursors
 
     def _at_most_delivered(self, rows: float) -> int:
-        """Rows that a removed stage had skipped may count as passed. A sample may hold the end of an uncounted row."""
+        """No more can come again than were delivered. Rows that a removed stage had skipped may count as passed.
+
+        A sample may hold rows that are not counted yet: the end of one, or a batch whose first output is still to come.
+        """
         saved, totals = self._saved, self._saved.totals().values()
+        stages = (stage for top in self._tops for stage in find(top.node, StagePlan))
+        batches = [stage.most_rows_in_one for stage in stages if stage.calls_function and stage.kind is Kind.REGROUPS]
+        uncounted = saved.position * math.prod(size or _MOST_ROWS_A_SAMPLE for size in batches)
         behind = saved.position - saved.shift - sum(cursor.count for cursor in saved.cursors.values())
-        delivered = sum(each.rows for each in totals) + saved.position + behind * _MOST_ROWS_A_SAMPLE
+        delivered = sum(each.rows for each in totals) + uncounted + behind * _MOST_ROWS_A_SAMPLE
         return math.ceil(min(rows + sum(each.skipped_rows for each in totals), delivered))
 
 
