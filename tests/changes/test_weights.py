@@ -95,6 +95,19 @@ def test_a_source_that_is_dropped_keeps_its_place(folders, then):
     assert len(of_b) < 60 + 15  # about 30 had come when it was dropped
 
 
+def test_a_source_that_leaves_a_mixture_loses_no_row_to_an_edited_filter(folders):
+    """No check covers the rows that it gave to the mixture's last block."""
+
+    def kept(divisor):
+        return recipe(folders["a"], lanes=2).filter(lambda row: row["id"] % divisor)
+
+    head = ids(first := StatefulDataLoader(mix({"a": kept(9), "b": recipe(folders["b"])}, {"a": 3, "b": 1}), 4), 14)
+    report = (second := StatefulDataLoader(kept(2), 4)).load_state_dict(saved(first), strict=False)
+    tail = ids(second)
+    assert {*head, *tail} >= {number for number in all_ids("a") if number % 9 and number % 2}
+    assert len(set(head) & set(tail)) <= report.max_repeated_rows
+
+
 def test_a_source_that_is_renamed_is_noticed(folders):
     def loader(name):
         return StatefulDataLoader(mix({"a": recipe(folders["a"]), name: recipe(folders["b"])}, {"a": 3, name: 1}), 4)

@@ -97,6 +97,8 @@ class Restart:
         return levels[-1] if may_keep else None
 
     def _with_old_lanes(self, node: NodePlan, lanes: int, level: Level) -> _Joined:
+        if _may_give_other_rows(node):
+            level = level._replace(spots=[spot.without_unchecked_rows() for spot in level.spots])
         self.rows_again += _count_source_rows(level.node, sum(spot.again for spot in level.spots), len(level.spots))
         readers = min(lanes, max((spot.lanes for spot in level.spots), default=lanes))
         rest: NodePlan = as_old_lanes(level, readers)
@@ -116,6 +118,13 @@ class Restart:
         old = as_old_lanes(level._replace(spots=spots))
         leftovers = LeftoversPlan(old.nodes, tuple(old.lanes), node, new_files=level.node.added_since)
         return _Joined(ContinuedPlan(leftovers, node), level.passes)
+
+
+def _may_give_other_rows(node: NodePlan) -> bool:
+    """Whether an edit of a function, now or at a later resume, could change which of its rows come out where."""
+    stages = list(find(node, StagePlan))
+    moves_rows = any(stage.kind in (Kind.FILTERS, Kind.REGROUPS) for stage in stages)
+    return moves_rows and any(stage.calls_function for stage in stages)
 
 
 def _knows_its_weights(level: Level) -> bool:

@@ -62,6 +62,11 @@ class Spot:
     def moved_to(self, node: NodePlan, bookmark: Bookmark, again: float) -> "Spot":
         return replace(self, node=node, bookmark=bookmark, rows_after=0, again=again, is_in_block=True)
 
+    def without_unchecked_rows(self) -> "Spot":
+        """Back by the rows that no check covers. They come again, since an edited function could give others there."""
+        bookmark = self.bookmark if self.bookmark.check else Bookmark(self.bookmark.cursor, 0)
+        return replace(self, bookmark=bookmark, rows_after=0, again=self.again + self.rows - bookmark.rows)
+
     def after_rows_of(self, above: "Spot") -> "Spot":
         """Further on by the rows that a spot passes over, in a node that gives this one's rows one for one."""
         if not above.rows:
