@@ -9,7 +9,7 @@ from typing import Annotated
 
 import msgspec
 
-from shardmark.checkpoint.cursor import Count
+from shardmark.checkpoint.cursor import START, Bookmark, Count, parse_cursor
 from shardmark.checkpoint.old_formats import OldPlan
 from shardmark.checkpoint.plan import Plan
 from shardmark.order.draws import Schedule
@@ -50,6 +50,10 @@ class LaneCursor(msgspec.Struct, array_like=True, gc=False):
     totals: dict[str, Totals] = {}
     first_draws: dict[int, Count] = {}  # by the position of a weight change, the mixture's first draw under it
     done: dict[str, float] = {}  # by branch, how much of all its data this lane has been through
+
+    def parse_bookmark(self) -> Bookmark:
+        """Its bookmark as a typed one, since it may have come through JSON."""
+        return parse_cursor(Bookmark, self.bookmark) or START
 
     @property
     def dropped_tokens(self) -> int:

@@ -30,7 +30,7 @@ from shardmark.stages.deal_out import DealCursor
 def cursors_in_use(state: State, tree: NodePlan) -> Iterator[Spot]:
     """A spot for each cursor from which some node will be opened when the lanes resume."""
     cursors = (state.cursors.get(lane) or LaneCursor() for lane in range(state.lanes))
-    bookmarks = (parse_cursor(Bookmark, cursor.bookmark) or START for cursor in cursors)
+    bookmarks = (cursor.parse_bookmark() for cursor in cursors)
     pending = [Spot(tree, lane, state.lanes, bookmark=bookmark) for lane, bookmark in enumerate(bookmarks)]
     while pending:
         yield (spot := pending.pop())

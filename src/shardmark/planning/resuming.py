@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from shardmark.checkpoint.cursor import START, Bookmark, parse_cursor, require
+from shardmark.checkpoint.cursor import require
 from shardmark.checkpoint.fingerprint import check_same_recipe, differences, option_lines, outermost
 from shardmark.checkpoint.plan import main_mixture
 from shardmark.checkpoint.state import State
@@ -108,7 +108,7 @@ def _validated(state: State, planner: Planner) -> State:
     require(shape_of(tree) == shape_of(planner.outline()), "its plan does not fit its recipe")
     root = planner.builder.build(tree, state.lanes)
     for cursor in state.cursors.values():
-        bookmark = parse_cursor(Bookmark, cursor.bookmark) or START
+        bookmark = cursor.parse_bookmark()
         if not (state.last_change and state.last_change.needs_cursors):  # then the samples were numbered anew
             require(bookmark.rows <= cursor.count, "a lane's cursor contradicts its count")
             require(bookmark.cursor is not None or bookmark.rows == cursor.count, "a lane's cursor is missing")

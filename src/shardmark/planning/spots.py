@@ -100,7 +100,7 @@ def top_level(state: State, tree: NodePlan) -> Level:
     for number, count in state.lane_counts().items():
         cursor = state.cursors.get(number) or LaneCursor()
         require(cursor.count <= count, "a cursor lies beyond the position")
-        bookmark, behind = parse_cursor(Bookmark, cursor.bookmark) or START, count - cursor.count
+        bookmark, behind = cursor.parse_bookmark(), count - cursor.count
         key = first_key(state)[1:]
         spots.append(Spot(tree, number, state.lanes, key, 0, bookmark, behind, is_in_block=not behind))
     return Level(of_recipe(tree), spots)

@@ -9,7 +9,7 @@ from dataclasses import replace as with_fields
 
 from msgspec.structs import replace
 
-from shardmark.checkpoint.cursor import START, Bookmark, parse_cursor, require
+from shardmark.checkpoint.cursor import require
 from shardmark.checkpoint.plan import (
     Kind,
     MixturePlan,
@@ -182,7 +182,7 @@ def _count_draws_taken(state: State, root: AnyNode, probe: Lane, change: WeightC
         behind = change.samples[member] - cursor.count
         require(behind >= 0, "a cursor has passed a change of weights without noting it")
         if behind or cursor.bookmark is not None or state.plan.began_at:  # or else it has drawn nothing
-            bookmark = parse_cursor(Bookmark, cursor.bookmark) or START
+            bookmark = cursor.parse_bookmark()
             streams.append((root.stream(with_fields(probe, index=member, done={}), bookmark), behind))
     for stream, behind in streams:
         stream.pass_over(behind)

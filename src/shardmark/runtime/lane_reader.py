@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 from torch.utils.data import get_worker_info
 
-from shardmark.checkpoint.cursor import START, Bookmark, parse_cursor
 from shardmark.checkpoint.state import LaneCursor, State, Totals
 from shardmark.errors import StateMismatchError
 from shardmark.pipeline.block import Block
@@ -34,7 +33,7 @@ class LaneReader:
         self._count = cursor.count
         self._totals = cursor.totals
         self._branches = branches
-        self._samples = root.stream(self._lane, parse_cursor(Bookmark, cursor.bookmark) or START)
+        self._samples = root.stream(self._lane, cursor.parse_bookmark())
 
     def read_run(self, start: int, collate: Collate | None) -> Run:
         lane = self._lane

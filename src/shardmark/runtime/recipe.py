@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import msgspec
 
-from shardmark.checkpoint.cursor import START, Bookmark, parse_cursor
+from shardmark.checkpoint.cursor import Bookmark
 from shardmark.checkpoint.plan import Kind, Plan
 from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.errors import DataError, FetchError, StateMismatchError
@@ -131,4 +131,4 @@ class Recipe:
 
 
 def _bookmark_of(state: State, lane: int) -> Bookmark:
-    return parse_cursor(Bookmark, (state.cursors.get(lane) or LaneCursor()).bookmark) or START
+    return (state.cursors.get(lane) or LaneCursor()).parse_bookmark()

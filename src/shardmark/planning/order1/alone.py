@@ -8,7 +8,7 @@ from dataclasses import replace as with_fields
 
 from msgspec.structs import replace
 
-from shardmark.checkpoint.cursor import START, Bookmark, parse_cursor, require
+from shardmark.checkpoint.cursor import START, require
 from shardmark.checkpoint.plan import (
     LeftoversPlan,
     NodePlan,
@@ -50,7 +50,7 @@ def own_top_level(state: State, tree: NodePlan) -> Level:
     for number, count in samples_before(state.position, own_lanes(state), 1, state.ends).items():
         cursor = state.cursors.get(number) or LaneCursor()
         require(cursor.count <= count, "a cursor lies beyond the position")
-        spot = Spot(tree, number, state.lanes, bookmark=parse_cursor(Bookmark, cursor.bookmark) or START)
+        spot = Spot(tree, number, state.lanes, bookmark=cursor.parse_bookmark())
         spots.append(with_fields(spot, rows_after=count - cursor.count, is_in_block=count == cursor.count))
     return Level(of_recipe(tree), spots)
 
