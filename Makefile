@@ -17,6 +17,7 @@ TORCHTITAN = torchtitan==0.4.0 grain==0.2.18 spmd_types==0.3.1 attn-gym==0.0.17 
 CORE = tests/runtime/test_epochs.py tests/integrations tests/loader tests/distributed/test_ranks.py \
 	tests/compatibility/test_recorded.py::test_a_late_state_goes_on_to_the_end_of_the_record \
 	tests/hf/test_translation.py::test_each_method_gives_the_same_rows tests/hf/test_translation.py::test_parquet_options \
+	tests/meaning/test_like_datasets.py tests/meaning/test_nothing_is_dropped.py \
 	tests/hf/test_translation.py::test_images_are_decoded_as_datasets_decodes_them \
 	tests/runtime/test_resume.py::test_each_format_gives_the_files_rows_and_resumes \
 	tests/formats/test_files.py::test_a_bad_line_is_named_or_skipped \

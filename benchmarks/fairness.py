@@ -4,6 +4,9 @@ python benchmarks/fairness.py [--chart docs/fairness.png]
 """
 
 import argparse
+import gzip
+import json
+import random
 import warnings
 
 from loopback import ROOT, Loopback
@@ -47,23 +50,35 @@ def class_files(name, kind):
     return folder
 
 
-def batches(where, loader, buffer_size=1000):
-    shuffled = peers.stream(where).shuffle(seed=0, buffer_size=buffer_size)
+def large_streams(name, shapes):
+    """A gzip file for each pair of a number of rows and their random bytes. Together they have over 64 MB."""
+    folder = DATA / name
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, (count, size) in enumerate(shapes):
+        texts = (random.Random(f"{number} {row}").randbytes(size).hex() for row in range(count))
+        lines = (json.dumps({"id": number, "is_long": count < 1000, "text": text}) + "\n" for text in texts)
+        if not (path := folder / f"part-{number:02d}.jsonl.gz").exists():
+            path.write_bytes(gzip.compress("".join(lines).encode(), 1))
+    return folder
+
+
+def batches(where, loader, buffer_size=1000, is_mapped=False):
+    stream = peers.stream(where).map(dict, batched=True) if is_mapped else peers.stream(where)
+    shuffled = stream.shuffle(seed=0, buffer_size=buffer_size)
     return StatefulDataLoader(shuffled, 32) if loader == "shardmark" else shuffled.iter(32)
 
 
-def drift(folder, loader):
+def drift(folder, loader, is_mapped=False):
     """The long rows' share of the text in each tenth of the epoch, less their share of the whole."""
-    rows = [
-        (bool(long), len(text)) for each in batches(folder, loader) for long, text in zip(each["is_long"], each["text"])
-    ]
+    shuffled = batches(folder, loader, is_mapped=is_mapped)
+    rows = [(bool(long), len(text)) for each in shuffled for long, text in zip(each["is_long"], each["text"])]
     is_long, lengths = np.array(rows).T
     tenths = ((np.cumsum(lengths) - lengths / 2) * 10 / lengths.sum()).astype(int)
     return np.bincount(tenths, is_long * lengths) / np.bincount(tenths, lengths) - np.average(is_long, weights=lengths)
 
 
-def diversity(folder, loader, buffer_size):
-    return np.mean([len(np.unique(batch["id"])) for batch in batches(folder, loader, buffer_size)])
+def diversity(folder, loader, buffer_size, is_mapped=False):
+    return np.mean([len(np.unique(batch["id"])) for batch in batches(folder, loader, buffer_size, is_mapped)])
 
 
 def requests(repo, workers):
@@ -102,8 +117,8 @@ def main():
 
     uneven = {f"{files} files": long_and_short(f"uneven-{files}", files) for files in (16, 160)}
     drifts = {title: {name: drift(each, name) for name in LOADERS} for title, each in uneven.items()}
-    gzip, parquet = class_files("classes-gzip", "jsonl.gz"), class_files("classes-groups", "parquet")
-    sorted_data = {"gzip, buffer 1,000": (gzip, 1000), "parquet, buffer 100,000": (parquet, 100_000)}
+    small_gzip, parquet = class_files("classes-gzip", "jsonl.gz"), class_files("classes-groups", "parquet")
+    sorted_data = {"gzip, buffer 1,000": (small_gzip, 1000), "parquet, buffer 100,000": (parquet, 100_000)}
     classes = {
         title: {name: diversity(folder, name, size) for name in LOADERS}
         for title, (folder, size) in sorted_data.items()
@@ -113,6 +128,13 @@ def main():
         print(f"| Worst tenth, {title} | {' | '.join(f'{np.abs(each).max():.3f}' for each in lines.values())} |")
     for title, counts in classes.items():
         print(f"| Classes in a batch, {title} | {' | '.join(f'{each:.1f}' for each in counts.values())} |")
+    tenfold = large_streams("large-tenfold", [(500, 20_000), (5000, 2000)] * 4)
+    one_class_each = large_streams("large-classes", [(2000, 2500)] * 16)
+    for title, is_mapped in {"large gzip files": False, "the same after a batched map": True}.items():
+        worst = (np.abs(drift(tenfold, name, is_mapped)).max() for name in LOADERS)
+        print(f"| Worst tenth, {title} | {' | '.join(f'{each:.3f}' for each in worst)} |")
+        counts = (diversity(one_class_each, name, 1000, is_mapped) for name in LOADERS)
+        print(f"| Classes in a batch, {title} | {' | '.join(f'{each:.1f}' for each in counts)} |")
     for name in ("parquet", "zstd", "uneven-16", "uneven-160"):
         for workers in (0, 2):
             counts = requests(f"org/{name}", workers)

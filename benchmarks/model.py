@@ -10,6 +10,7 @@ import argparse
 import gc
 import os
 import random
+import signal
 import sys
 import time
 import traceback
@@ -30,10 +31,13 @@ from model_reach import CONDITIONS, conditions_reached  # noqa: E402
 from model_simpler import simplest  # noqa: E402
 from model_trials import trial_of  # noqa: E402
 
+MOST_SECONDS = 600  # of one case
+
 
 def try_case(case, counts):
     """The messages of what went wrong, by the name of the check or of the exception."""
     try:
+        signal.alarm(MOST_SECONDS)
         with trial_of(case) as trial:
             broken = failures(trial)
             counts.update(conditions_reached(trial))
@@ -44,6 +48,12 @@ def try_case(case, counts):
         return {}
     except Exception as error:
         return {type(error).__name__: traceback.format_exc()}
+    finally:
+        signal.alarm(0)
+
+
+def give_up(*_):
+    raise TimeoutError(f"The case has run for {MOST_SECONDS} seconds.")
 
 
 def report(title, case, messages):
@@ -74,6 +84,7 @@ def main():
     arguments = parser.parse_args()
     datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
     datasets.disable_progress_bars()
+    signal.signal(signal.SIGALRM, give_up)
     gc.freeze()  # or each fork would copy the frameworks' objects
 
     counts = Counter()

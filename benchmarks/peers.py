@@ -45,6 +45,12 @@ def torchdata(where, workers, buffer=BUFFER, change=lambda rows: rows, **options
     return TorchdataLoader(change(shuffled), BATCH, num_workers=workers, **options)
 
 
+def mapped_in_batches(where, workers):
+    """A batched function before the shuffle, which must get consecutive rows."""
+    lengths = stream(where).map(lambda batch: {"length": list(map(len, batch["text"]))}, batched=True)
+    return StatefulDataLoader(lengths.shuffle(seed=0, buffer_size=BUFFER // LANES), BATCH, num_workers=workers)
+
+
 def bare(folder, workers):
     """One thread that decodes to Python objects, with the fastest libraries. It has no shuffle, batches or state."""
     decode = msgspec.json.Decoder().decode

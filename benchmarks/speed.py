@@ -142,6 +142,10 @@ def cases():
         for encoder, fast in (("fastokens", True), ("own", False)):
             found[f"{label} {name} {encoder}"] = partial(tokens, tokenizer, getattr(peers, f"{name}_packed"), fast)
     found |= {f"memory {name}": partial(memory, name) for name in ("shardmark", "torchdata")}
+    for workers in 0, 2:  # the corpora above have few files
+        found[f"168 zstd files shardmark {workers}"] = partial(rate, peers.shardmark, DATA / "speed-many", workers)
+        found[f"batched map shardmark {workers}"] = partial(rate, peers.mapped_in_batches, PARQUET, workers)
+    found["memory after a batched map"] = partial(memory, "mapped_in_batches")
     found["resume shardmark"] = partial(first_batch, 20_000)
     return found | {method: partial(share_of_time, method) for method in ("state_dict", "provenance")}
 
@@ -261,6 +265,7 @@ def main():
     for shape in shapes.SPEED_SHAPES:
         in_child(shapes.build, DATA, shape)
     in_child(corpus.build_distinct, DATA / "distinct")
+    corpus.repeated(DATA / "speed-many", DATA / "speed-zstd" / "chunk0", 8)
     chosen = {name: case for name, case in cases().items() if any(text in name for text in args.only)}
     if args.against:
         compare_commits(chosen, args.against, args.repeats)

@@ -50,7 +50,7 @@ def as_if_large():
     """A source of over 64 KB is read as one of over 64 MB is."""
     from support import megabyte_of
 
-    with megabyte_of(1024):
+    with megabyte_of(1024, reads_ahead=True):
         yield
 
 

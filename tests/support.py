@@ -15,7 +15,7 @@ import socket
 import tempfile
 import traceback
 import weakref
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from itertools import islice
 from multiprocessing.connection import wait
@@ -119,11 +119,15 @@ def weights(module):
 
 
 @contextmanager
-def megabyte_of(nbytes):
-    """Scale every size at which reading changes its behaviour. With 1024, a source of over 64 KB is a large one."""
+def megabyte_of(nbytes, reads_ahead=False):
+    """Scale every size at which reading changes its behaviour. With 1024, a source of over 64 KB is a large one.
+
+    Pieces then have a few rows, and threads that read them ahead would take most of a test's time.
+    """
     from shardmark.order.sizes import SIZES  # the releases that record fixtures import this file too, and lack it
 
-    with patch.object(SIZES, "megabyte", nbytes):
+    threads = nullcontext() if reads_ahead or nbytes == 1 << 20 else patch("shardmark.sources.source._LOCAL_THREADS", 0)
+    with patch.object(SIZES, "megabyte", nbytes), threads:
         yield
 
 

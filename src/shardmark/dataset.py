@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any, Literal
 
@@ -14,8 +15,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardmark.checkpoint.encoding import dump_state
 from shardmark.checkpoint.plan import MAX_LANES
 from shardmark.distributed.ranks import DataRank, given_rank
-from shardmark.errors import agreed, whole_number
-from shardmark.hf.translate import translate
+from shardmark.errors import agreed, printable, whole_number
+from shardmark.hf.translate import stream_of, translate
 from shardmark.hf.tree import node_split
 from shardmark.loader.recipe_adapter import Definition, SampleAdapter
 from shardmark.order.layout import Shuffling
@@ -24,6 +25,7 @@ from shardmark.pipeline.node import AnyNode, Node
 from shardmark.runtime.adapter import Settings
 from shardmark.runtime.length import Length
 from shardmark.runtime.loop import Hooks, Loop
+from shardmark.splitting import split
 from shardmark.stages import columns
 from shardmark.stages.batch_by_length import BatchByLength
 from shardmark.stages.format import Format, Formatting, Reformat, row_format
@@ -46,8 +48,10 @@ class StatefulIterableDataset(IterableDataset[Any]):
     Give it to a `StatefulDataLoader`. Alone or in another loader it splits by worker, and by rank only if told to.
 
     Args:
-        source: A stream from `load_dataset(streaming=True)`, with whatever is chained onto it.
-        lanes: The number of independent streams into which the data is dealt. The default is 8 a rank. Pin it to get
+        source: A stream from `load_dataset(streaming=True)`, with whatever is chained onto it. Or a
+            `datasets.Dataset`.
+        lanes: The number of independent streams into which the data is dealt. They decide the order, and not the
+            rows. The default is 8 a rank, or 1 for a large unshuffled stream that a single process reads. Pin it to get
             the same order from fresh starts on different world sizes. A saved run takes another with `strict=False`.
         on_error: `"skip"` passes over bad rows and corrupt files, and counts them.
         rank: This process's data rank.
@@ -90,6 +94,8 @@ class StatefulIterableDataset(IterableDataset[Any]):
         self._format: str | None = None  # of with_format
         self._length: Length | None = None  # of with_length
         self._rank = given_rank(rank, world_size)
+        if isinstance(source, datasets.Dataset):
+            source = stream_of(source)
         if isinstance(source, datasets.IterableDataset):
             self._rank = agreed("rank and world size", self._rank, node_split(source))
             policy = FaultPolicy(skips, whole_number("max_skipped", max_skipped, 0), retry_seconds)
@@ -98,10 +104,39 @@ class StatefulIterableDataset(IterableDataset[Any]):
         elif not isinstance(source, Node):
             pick = " Pick a split." if isinstance(source, Mapping) else ""
             raise TypeError(
-                f"The source must come from load_dataset(..., streaming=True), and is a {type(source).__name__}.{pick} "
+                f"The source must be a stream or a Dataset of datasets, and is a {type(source).__name__}.{pick} "
                 "StatefulDataLoader takes other datasets directly."
             )
         self._start_with(source)
+
+    @property
+    def features(self) -> datasets.Features | None:
+        """The types of the columns. As in datasets, they are `None` after a `map` that is not given `features=`.
+
+        Example:
+            ```python
+            has_text = "text" in (web.features or ())
+            ```
+        """
+        features = self._node.features
+        return None if features is None else datasets.Features(features)
+
+    @property
+    def column_names(self) -> list[str] | None:
+        """The names of the columns, or `None` if the features are unknown.
+
+        Example:
+            ```python
+            names = web.column_names
+            ```
+        """
+        features = self._node.features
+        return None if features is None else list(features)
+
+    def __repr__(self) -> str:
+        lines = [f"features: {self.column_names or 'Unknown'}", f"steps: {' > '.join(self._node.describe())}"]
+        lines += [f"lanes: {self._lanes}"] * bool(self._lanes)
+        return "StatefulIterableDataset({\n" + ",\n".join(f"    {printable(line)}" for line in lines) + "\n})"
 
     def shuffle(self, seed: int = 0, buffer_size: int = 1000, spread: int | None = None) -> "StatefulIterableDataset":
         """Shuffle, anew in each epoch and pass.
@@ -138,7 +173,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
 
         Args:
             function: Takes a row and returns the columns to add or replace. It may be async.
-            with_indices: Also give it a number for each row. They are unique, and file order only with `lanes=1`.
+            with_indices: Also give it each row's number, as datasets counts them in one process.
             input_columns: Give it these columns as arguments, and not the row.
             batched: Give it a dict of lists.
             batch_size: The rows in such a batch.
@@ -186,7 +221,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
 
         Args:
             function: Takes a row and says whether to keep it. It may be async.
-            with_indices: Also give it a number for each row. They are unique, and file order only with `lanes=1`.
+            with_indices: Also give it each row's number, as datasets counts them in one process.
             input_columns: Give it these columns as arguments, and not the row.
             batched: Give it a dict of lists.
             batch_size: The rows in such a batch.
@@ -232,6 +267,24 @@ class StatefulIterableDataset(IterableDataset[Any]):
         call = Call(function, batched=True, batch_size=whole_number("buffer_size", buffer_size), takes_rows=True)
         return self._then(self._formatted(Transform(self._node, call)))
 
+    def batch(self, batch_size: int, drop_last_batch: bool = False) -> "StatefulIterableDataset":
+        """Make each sample a dict of lists, of so many consecutive rows.
+
+        Args:
+            batch_size: The rows in a sample. On large data, the last sample of a part of a file can have fewer.
+            drop_last_batch: Leave out a short last sample. Before any shuffle, that needs the rows in one piece.
+
+        Example:
+            ```python
+            neighbours = web.batch(8)
+            ```
+        """
+        size = whole_number("batch_size", batch_size)
+        call = Call(_as_one_row, batched=True, batch_size=size, drop_last_batch=drop_last_batch)
+        node = Transform(self._node, replace(call, kind=row_format(self._format)))
+        node.declared_features = {name: datasets.List(each) for name, each in (self._node.features or {}).items()}
+        return self._then(node)
+
     def select_columns(self, column_names: Names) -> "StatefulIterableDataset":
         """Keep some columns. The others are not read, unless a function before this may need them.
 
@@ -270,7 +323,20 @@ class StatefulIterableDataset(IterableDataset[Any]):
             renamed = web.rename_column("text", "content")
             ```
         """
-        return self._then(columns.rename(self._node, {original_column_name: new_column_name}))
+        return self.rename_columns({original_column_name: new_column_name})
+
+    def rename_columns(self, column_mapping: Mapping[str, str]) -> "StatefulIterableDataset":
+        """Give several columns other names.
+
+        Args:
+            column_mapping: The new name for each old one.
+
+        Example:
+            ```python
+            renamed = web.rename_columns({"text": "content", "id": "number"})
+            ```
+        """
+        return self._then(columns.rename(self._node, dict(column_mapping)))
 
     def cast_column(self, column: str, feature: Any) -> "StatefulIterableDataset":
         """Give a column another type.
@@ -305,9 +371,8 @@ class StatefulIterableDataset(IterableDataset[Any]):
     def take(self, n: int) -> "StatefulIterableDataset":
         """Keep some samples, the same ones in each epoch.
 
-        Before any shuffle, filter or `pack`, they are the files' first rows, on any cluster. So make a validation set
-        there. Later in a recipe of over 64 MB, each lane takes its share, and `take` and `skip` then stay apart only
-        with equal `lanes`.
+        They are the first that a single lane gives, so `take` and `skip` of one recipe stay apart on any cluster.
+        After a shuffle or a filter, each process reads all of these rows.
 
         Args:
             n: How many, on all ranks together.
@@ -321,7 +386,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
         return self._then(self._node.limited(0, count) or Slice(self._node, count, takes=True))
 
     def skip(self, n: int) -> "StatefulIterableDataset":
-        """Leave out the samples that `take` keeps. The rest is the same in each epoch, so shuffle after this.
+        """Leave out the samples that `take` keeps. Shuffle after this, for a new order in each epoch.
 
         Args:
             n: How many, on all ranks together.
@@ -334,6 +399,29 @@ class StatefulIterableDataset(IterableDataset[Any]):
         count = whole_number("n", n, 0)
         return self._then(self._node.limited(count, None) or Slice(self._node, count, takes=False))
 
+    def train_test_split(self, test_size: int | float, seed: int = 0) -> dict[str, "StatefulIterableDataset"]:
+        """Hold out rows from all over the data. They are the same on any lanes, in any epoch and under any later stage.
+
+        The test part gives the same batches each time. Of large data it reads 20 places, each from a random row group
+        or line on, or from the top of a compressed file. The training part keeps its order, so shuffle it.
+
+        Args:
+            test_size: A number of rows, or a fraction. For a fraction the rows are counted now. Their number is
+                estimated if the data has over 64 MB and neither parquet footers nor a dataset card tell it.
+            seed: Picks the rows.
+
+        Returns:
+            The parts under `"train"` and `"test"`.
+
+        Example:
+            ```python
+            parts = web.train_test_split(100, seed=0)
+            training, validation = parts["train"].shuffle(), parts["test"]
+            ```
+        """
+        train, test = split(self._node, test_size, whole_number("seed", seed, 0))
+        return {"train": self._then(train), "test": self._then(test)}
+
     def repeat(self, num_times: int | None) -> "StatefulIterableDataset":
         """Make an epoch of several passes over the data. A shuffle before it is new in each pass.
 
@@ -345,7 +433,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
             endless = web.shuffle().repeat(None)
             ```
         """
-        return self._then(Repeat(self._node, None if num_times is None else max(0, num_times)))
+        return self._then(Repeat(self._node, None if num_times is None else whole_number("num_times", num_times, 0)))
 
     def tokenize(self, tokenizer: Any, column: str = "text", *, fast: bool = True) -> "StatefulIterableDataset":
         """Replace a column of text with `input_ids`, as `tokenizer(text)` gives them.
@@ -380,19 +468,22 @@ class StatefulIterableDataset(IterableDataset[Any]):
     ) -> "StatefulIterableDataset":
         """Pack `input_ids` into tensors of one length, with EOS after each document.
 
+        Tokens whose `attention_mask` is 0 are left out.
+
         Args:
             seq_len: That length.
-            mode: `"concat"` joins documents end to end. `"whole"` fits them into sequences and pads; a longer
-                document is first cut into pieces of `seq_len`.
+            mode: `"concat"` joins documents end to end. `"whole"` fits them into sequences, pads, and turns `labels`
+                on to mask the padding; a longer document is first cut into pieces of `seq_len`.
             position_ids: Add positions that restart at each document and each sequence. With no `attention_mask`,
                 transformers then keeps documents apart.
             labels: Add `input_ids`, or your `labels` column, with -100 on padding and on each document's first token.
             eos_token_id: By default the tokenizer's. A document that ends with it gets no second one. `False` puts
                 nothing between documents.
-            pad_token_id: By default the EOS.
+            pad_token_id: By default the tokenizer's, or else the EOS.
             columns: Other columns with a number for each token, to pack alongside. By default these are `labels` and
                 every list as long as the ids in most rows, except `attention_mask`. A row in which one has another
-                length is a bad row. EOS repeats the last token's value, and padding is 0.
+                length is a bad row. EOS repeats the last token's value, and padding is 0. Unless you name the columns,
+                one that holds images or sounds is an error.
             window: The sequences into which `"whole"` fits documents at a time.
             remainder: `"drop"` counts the last tokens of an epoch in `stats()`. `"pad"` makes a sequence of them, and
                 turns `labels` on to mask the padding.
@@ -573,6 +664,10 @@ class _SharedEpoch:
         is_new = calls != self._calls_seen
         self._calls_seen = calls
         return int(epoch) if is_new else None
+
+
+def _as_one_row(batch: dict[str, Any]) -> dict[str, Any]:
+    return {name: [values] for name, values in batch.items()}
 
 
 def checked_lanes(lanes: int | None) -> int | None:

@@ -1,7 +1,10 @@
 """What users are told when something is wrong: the errors that they catch, warnings, and checks of arguments."""
 
+import pickle
 import warnings
 from typing import TypeVar
+
+import cloudpickle
 
 T = TypeVar("T")
 
@@ -60,6 +63,15 @@ def damaged_state(fault: object) -> StateMismatchError:
 def summary(error: BaseException) -> str:
     """Another library's exception, short enough to quote."""
     return printable(f"{type(error).__name__}: {error}"[:300])
+
+
+def portable(error: Exception) -> Exception:
+    """The error, or one with its text if it cannot be sent to another process."""
+    try:
+        pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return error
 
 
 def printable(text: str) -> str:

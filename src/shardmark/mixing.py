@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from shardmark.checkpoint.fingerprint import BRANCH_SEPARATOR
 from shardmark.dataset import StatefulIterableDataset, as_recipe
-from shardmark.errors import agreed, warn, whole_number
+from shardmark.errors import agreed, whole_number
 from shardmark.pipeline.node import AnyNode
 from shardmark.stages.mix import Mix, as_schedule
 from shardmark.stages.repeat import Repeat
@@ -19,7 +19,7 @@ def mix(
     by: Literal["samples", "tokens"] = "samples",
     max_passes: Mapping[str, int] | None = None,
 ) -> StatefulIterableDataset:
-    """Draw from several sources by weight. Each starts again when it runs out.
+    """Draw from several sources by weight. Each starts again when it runs out, unless it has a `repeat(n)`.
 
     Any 400 samples in a row leave the mixture within 2 points of the weights. After a later `shuffle` they
     vary as a random draw does, and a later `filter` or `pack` changes the shares.
@@ -30,12 +30,12 @@ def mix(
     inside another, needs `strict=False`.
 
     Args:
-        sources: Streams or recipes, by name.
+        sources: Streams, recipes or `Dataset`s, by name.
         weights: A weight for each name. Or a schedule: such weights by the sample from which they hold.
         by: With `"tokens"`, the weights and a schedule's numbers count `input_ids`. So tokenized documents can be mixed
             first, and packed together.
         max_passes: By name, the passes after which a source retires. The others then share its weight, and the epoch
-            ends when all have retired.
+            ends when all have retired. `repeat(n)` on a source means the same.
 
     Example:
         ```python
@@ -66,14 +66,8 @@ def _repeated(name: str, node: AnyNode, max_passes: int | None) -> AnyNode:
                 f"Source {name!r} is endless, so max_passes cannot count its passes. Drop its repeat(None)."
             )
         return Repeat(node, whole_number("max_passes", max_passes))
-    if node.endless:
-        return node
-    if (times := next(filter(None, (each.passes for each in node.main_line())), None)) is not None:
-        warn(
-            f"Source {name!r} has repeat({times}), but a mixture starts a source again whenever it runs out. "
-            f"To retire it, drop the repeat and pass max_passes={{{name!r}: {times}}}."
-        )
-    return Repeat(node, None)
+    has_own_passes = any(each.passes is not None for each in node.main_line())
+    return node if node.endless or has_own_passes else Repeat(node, None)
 
 
 def _is_source_name(name: object) -> bool:

@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import ids, on_ranks, recipe, resumed, saved, stream, take, write
@@ -256,6 +257,33 @@ def test_strict_false_is_exact_on_ranks_if_nothing_has_changed(streams):
     for rank, (tail, _, report) in enumerate(on_ranks(2, leg(first[1][1], 29))):
         assert first[rank][0] + tail == unbroken[rank][0]
         assert (report.changes, report.max_repeated_rows) == ((), 0)
+
+
+@pytest.mark.parametrize("batch_size", [4, 3], ids=["whole runs", "parts of runs"])
+def test_an_edit_is_noticed_in_the_very_last_sample_of_any_rank(tmp_path, batch_size):
+    """If the filter now drops that sample, a resume that only counts samples passes over one that never came."""
+    folder = write(tmp_path, [300, 50, 200, 90])
+
+    def loader(blocked=None, size=batch_size):
+        return StatefulDataLoader(recipe(folder, lanes=4).shuffle(0, 20).filter(lambda row: row["id"] != blocked), size)
+
+    def train(rank):
+        first = loader(size=4)
+        head = ids(first, 2)
+        dist.barrier()
+        running = iter(second := resumed(loader(), saved(first)))  # a loop that is left shares its cursors anyway
+        head += ids(running, 3)
+        dist.barrier()  # as the gradients' all-reduce is
+        state = saved(second)
+        dist.barrier()
+        return head, state
+
+    (own, state), (others, _) = on_ranks(2, train)
+    for blocked in own[-1], others[-1]:
+        with pytest.raises(StateMismatchError, match="edited"):
+            take(resumed(loader(blocked), state))
+        (edited := loader(blocked)).load_state_dict(state, strict=False)
+        assert {*own, *others, *ids(edited)} == set(range(640))
 
 
 def test_the_loaders_strict_is_the_default_of_each_load_and_the_report_is_logged(streams, caplog):

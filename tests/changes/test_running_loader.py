@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import chain
 
 import pytest
-from support import ids, on_ranks, plain, recipe, resumed, saved, take, write
+from support import ids, on_ranks, plain, prose, recipe, resumed, saved, take, write
 
 from shardmark import StatefulDataLoader, StateMismatchError, mix
 
@@ -40,11 +40,11 @@ def test_a_batch_size_ramp_gives_every_row_once_and_workers_collate(data, option
         ]
 
 
-def test_changes_at_every_step_leave_no_lane_behind(tmp_path):
-    loader = StatefulDataLoader(recipe(write(tmp_path, [100] * 4), lanes=4), 2)
+def test_changes_at_every_step_leave_no_lane_behind(tmp_path, as_if_large):
+    loader = StatefulDataLoader(recipe(write(tmp_path, [1000] * 4, group=1000, make=prose), lanes=4), 2)
     files = Counter()
     for step, batch in zip(range(40), loader):
-        files[int(batch["id"][0]) // 100] += 1
+        files[int(batch["id"][0]) // 1000] += 1
         loader.change(batch_size=2 + step % 2)
     assert files == dict.fromkeys(range(4), 10)
 

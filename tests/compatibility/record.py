@@ -27,6 +27,10 @@ ORDER_1_IN_FORMAT_2 = [
 """The release of format 2 could be asked for order 1. These cases are recorded in that order too."""
 
 
+RECORDED_WITH_FAULTS = ["with_indices", "pack long", "large take", "shared streams", "large streams shared"]
+"""In format 2 these had wrong indices, dropped tokens, had a holdout of each lane, or had lanes far from equal."""
+
+
 def signatures():
     """The parameters of each public function, class and method, and of the commands."""
     from shardmark import cli
@@ -88,11 +92,12 @@ def record(commit):
 
 def is_migrated(folder, name):
     """Whether the states of a recorded run go on in another order than they were saved in."""
-    from recorded_cases import OTHER_DATASETS
+    from recorded_cases import FAULTY_IN_FORMAT_2, OTHER_DATASETS
 
     if folder.name == "format-1":
         return name not in OTHER_DATASETS or name.startswith("alone")
-    return folder.name == "format-2" and name.startswith("changed ")
+    is_faulty = name in (*FAULTY_IN_FORMAT_2, *RECORDED_WITH_FAULTS)
+    return folder.name == "format-2" and (name.startswith("changed ") or is_faulty)
 
 
 def record_rows(commit, folder):

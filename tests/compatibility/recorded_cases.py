@@ -418,7 +418,17 @@ ORDER_2 = {
     "own states": Case(lambda data: SavesItself(300), loader=lambda: {"sampler": SavesItself(300)}),
     "own states in workers": Case(lambda data: SavesItself(300), loader={"num_workers": 2, "persistent_workers": True}),
 }
-CASES = FORMATS | DEALS | STAGES | MIXTURES | SKIPS | OTHER_DATASETS | RANKS | ORDER_2
+FAULTY_IN_FORMAT_2 = {
+    "large skip": large("long.jsonl", "json", 3, lambda each: each.shuffle(0, 50).skip(200), 400, steps=99),
+    "batches under a shuffle": Case(lambda data: data().map(dict, batched=True, batch_size=20).shuffle(0, 40)),
+    "indices after a filter": Case(
+        lambda data: data().filter(lambda each: each["id"] % 3).map(lambda _, i: {"index": i}, with_indices=True)
+    ),
+    "repeat in a mixture": Case(
+        lambda data: mix({"a": data().shuffle(0, 40), "b": data("jsonl.gz").repeat(2)}, {"a": 3, "b": 1})
+    ),
+}
+CASES = FORMATS | DEALS | STAGES | MIXTURES | SKIPS | OTHER_DATASETS | RANKS | ORDER_2 | FAULTY_IN_FORMAT_2
 STEPS_OF_SECOND_EPOCH = 12
 COUNTS = ("rows", "tokens", "skipped_rows", "skipped_files")
 

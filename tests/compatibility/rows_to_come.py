@@ -38,9 +38,14 @@ def rows_of_step(loader, batch):
     codes = [code for tag in step.tags for code in origins.trace(tag).codes]
     named = itertools.chain.from_iterable(loader.provenance())
     return [
-        Row(origins.decode(code).passes, "/".join(origin.file.split("/")[-2:]), origin.row)
+        Row(origins.decode(code).passes, name_of(origin.file), origin.row)
         for code, origin in zip(codes, named, strict=True)
     ]
+
+
+def name_of(path):
+    """With its folder, unless it is a link in the corpus's own, whose name is left to chance."""
+    return f"links/{path.rpartition('/')[2]}" if "-part-" in path else "/".join(path.split("/")[-2:])
 
 
 def open_at(case, sources, state):

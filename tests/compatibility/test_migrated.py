@@ -1,4 +1,4 @@
-"""States of order 1, and those of format 2 that were saved after a change, go on in today's order and lose no row.
+"""States of order 1, and those of format 2 that were changed or faulty, go on in today's order and lose no row.
 
 The release that saved each state has itself recorded which rows it had delivered, and which were still to come.
 """
@@ -19,8 +19,9 @@ from recorded_cases import CASES, Sources, buffered, make_loader, mixture
 from rows_to_come import open_at, parse_rows, rows_of_step, rows_still_to_come
 from seeded_files import Corpus
 from support import plain, resumed, saved
+from torch.utils.data import DataLoader, IterableDataset
 
-from shardmark import StatefulDataLoader
+from shardmark import StatefulDataLoader, StatefulIterableDataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:shardmark")
 
@@ -36,12 +37,13 @@ RANDOM_SUBSETS = ("map and filter", "apply")
 STOP_AT_FIRST = ("interleave in turn", "interleave first")
 AT_EVERY_CUT = {
     *("1-parquet", "1-jsonl unshuffled", "1-csv on 12 lanes", "1-generator", "1-interleave all", "1-skipped lines"),
-    *("1-alone on a rank", "2-changed length"),
+    *("1-alone on a rank", "2-changed length", "2-large skip", "2-batches under a shuffle", "2-repeat in a mixture"),
 }
 """The others are tested at one cut, unless SHARDMARK_EVERY_CUT is set."""
 RESUMED = [
     *("1-parquet", "1-jsonl", "1-jsonl unshuffled", "1-csv on 12 lanes", "1-lopsided.parquet on 12 lanes", "1-pack"),
     *("1-generator", "1-in memory", "1-take after shuffle", "1-mix buffered", "1-alone on a rank", "2-changed files"),
+    *("2-large skip", "2-batches under a shuffle", "2-indices after a filter"),
 ]
 
 
@@ -104,6 +106,11 @@ def batches(loader, count):
     return list(map(plain, itertools.islice(loader, count)))
 
 
+def held_out_today(loader):
+    validation = StatefulDataLoader(StatefulIterableDataset(loader.dataset._node.parent).take(200), 200)
+    return set(rows_of_step(validation, validation.peek()))
+
+
 def assert_none_is_lost(recording, cut, loader, rows):
     lost = cut.to_come - set(rows)
     if recording.name == "interleave all":  # how far an input gets when it has started again is left to chance
@@ -111,7 +118,11 @@ def assert_none_is_lost(recording, cut, loader, rows):
     if recording.name == "reweighted buffered":  # this source has weight 0, so its buffered rows wait in it
         lost = {row for row in lost if row.folder != "jsonl.gz"}
 
-    if recording.name in RANDOM_SUBSETS:  # the rows are drawn anew, so only their number can be compared
+    if recording.name == "large take":  # all of the new holdout comes in place of the rest of the old
+        assert len(set(rows)) == 1000
+    elif recording.name == "large skip":  # the new holdout takes the place of the old
+        assert lost <= held_out_today(loader)
+    elif recording.name in RANDOM_SUBSETS:  # the rows are drawn anew, so only their number can be compared
         assert len(rows) >= 0.8 * len(cut.to_come)
     elif recording.name in STOP_AT_FIRST:  # only the input that stops it comes to its end
         assert len({row.folder for row in lost}) <= 1
@@ -133,12 +144,34 @@ def test_no_row_is_lost_and_no_more_come_again_than_the_warning_says(sources, re
         loader, bounds = loaded(lambda cut=cut: open_at(recording.case, sources, cut.state))
         rows = rows_still_to_come(loader, cut.delivered, recording.is_endless)
         has_left_its_change_behind = re.search('"order":2.*"new_start":null', cut.state["detail"])
-        assert len(bounds) == (0 if has_left_its_change_behind else 1)
+        assert len(bounds) == (0 if has_left_its_change_behind and recording.name.startswith("changed ") else 1)
         bound = sum(bounds)
         assert_none_is_lost(recording, cut, loader, rows)
         assert count_repeats(recording, cut, rows) <= bound
         if not re.search(r"pack\(|map\(batch", cut.state["detail"]):  # where a row may go into several samples
             assert max(Counter(rows).values(), default=1) == 1
+
+
+@each_of(["2-large skip", "2-large take", "2-with_indices"])
+def test_a_warning_says_whether_the_holdout_is_now_another(sources, recording):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        open_at(recording.case, sources, recording.late_cut().state)
+    assert any("the holdout is now another" in str(each.message) for each in caught) == ("large" in recording.name)
+
+
+def test_indices_and_neighbours_are_right_from_the_migration_on(sources):
+    numbered = RECORDINGS["2-with_indices"]
+    rows = [row for batch in open_at(numbered.case, sources, numbered.late_cut().state) for row in batch]
+    assert rows and all(row["index"] == row["id"] for row in rows)
+
+    def add_previous(batch):
+        return {"previous": [None, *batch["id"][:-1]]}
+
+    data = sources().map(add_previous, batched=True, batch_size=20).shuffle(0, 40)
+    state = RECORDINGS["2-batches under a shuffle"].cuts()[0].state
+    rows = [row for batch in resumed(StatefulDataLoader(data, 16, collate_fn=list), state) for row in batch]
+    assert sum(row["previous"] in (None, row["id"] - 1) for row in rows) > 0.95 * len(rows)
 
 
 @each_of(RESUMED)
@@ -189,12 +222,32 @@ def test_workers_give_the_same_batches_of_a_migrated_state(sources):
     assert batches(resumed(loader, state), 99) == batches(open_at(recording.case, sources, state), 99)
 
 
+def moved_to_start(state, epoch):
+    start = {"epoch": epoch, "position": 0}
+    body = json.dumps(json.loads(state["detail"][8:]) | start | {"step": 0, "known": 0, "cursors": {}, "ends": {}})
+    return state | start | {"detail": f"{zlib.crc32(body.encode()):08x}{body}"}
+
+
+def test_a_worker_that_had_delivered_nothing_reads_its_old_share(sources):
+    """The other parts go on with the rest of their old shares, so any other share would leave rows out."""
+    recording = RECORDINGS["1-alone on a rank"]
+    cut = recording.late_cut()
+
+    def rest_from(state):
+        class InWorker(IterableDataset):
+            def __iter__(self):
+                return (row["id"] for row in open_at(recording.case, sources, state))
+
+        return set(DataLoader(InWorker(), None, num_workers=1))
+
+    whole_share = rest_from(moved_to_start(cut.state, epoch=0))
+    assert len(whole_share) == len(cut.delivered | cut.to_come)
+    assert rest_from(cut.state) <= whole_share
+
+
 def test_a_state_at_the_start_of_an_epoch_starts_that_epoch_in_todays_order(sources):
     recording = RECORDINGS["1-in memory"]
-    state = recording.late_cut().state
-    start = {"epoch": 3, "position": 0}
-    body = json.dumps(json.loads(state["detail"][8:]) | start | {"step": 0, "known": 0, "cursors": {}, "ends": {}})
-    state = state | start | {"detail": f"{zlib.crc32(body.encode()):08x}{body}"}
+    state = moved_to_start(recording.late_cut().state, epoch=3)
     loader, bounds = loaded(lambda: open_at(recording.case, sources, state))
     fresh = make_loader(recording.case, recording.case.build(sources), rank=0)
     fresh.set_epoch(3)

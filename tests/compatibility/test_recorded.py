@@ -6,6 +6,7 @@ What is inside a state is never compared, so that it is free to change. record.p
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -24,12 +25,39 @@ RUNS = [
     if not is_migrated(folder, name)
 ]
 STEPS_AFTER_A_CUT = 8
+STEPS_FROM_THE_START = 20
+NEW_FRESH_ORDERS = {
+    "file order": (
+        *(name for name in CASES if name.endswith(" unshuffled") and " parquet " not in name and ".csv" not in name),
+        *("in memory", "parquet filters", "bounds in lines", "bounds in a stream", "columns", "map and filter"),
+        *("concatenate", "interleave once"),
+    ),
+    "fewer teams for pack": ("four ranks", "skipped groups"),
+    "lanes that are alike": (
+        *("large files of their own", "streams on many lanes"),
+        *("large parquet", "large parquet on many lanes", "large short lines", "large short streams"),
+        *("large text", "large tar", "large arrow"),
+    ),
+}
+"""By the reason, the cases that start in another order than in format 2. Their states still go on exactly."""
+FRESH_RUNS = [run for run in RUNS if not any(run.values[0]["case"] in names for names in NEW_FRESH_ORDERS.values())]
 pytestmark = pytest.mark.filterwarnings("ignore:shardmark")
 
 
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     return Corpus(tmp_path_factory.mktemp("recorded"))
+
+
+def case_of(entry):
+    """Sequences of whole documents have since got labels, which mark their padding."""
+
+    def without_labels(samples):
+        return [{"input_ids": sample["input_ids"]} for sample in samples]
+
+    case = CASES[entry["case"]]
+    is_whole = entry["case"] in ("pack whole", "pack default window")
+    return replace(case, loader={"collate_fn": without_labels}) if is_whole else case
 
 
 def late_cut(entry):
@@ -49,14 +77,15 @@ def assert_as_recorded(trace, entry, start, stop=None):
 def assert_goes_on(corpus, entry, cut, steps):
     state, _ = entry["cuts"][str(cut)]
     stop = min(cut + steps, len(entry["batches"].split()))
-    trace = run(CASES[entry["case"]], Sources(corpus), state, stop - cut)
+    trace = run(case_of(entry), Sources(corpus), state, stop - cut)
     assert_as_recorded(trace, entry, cut, stop)
 
 
-@pytest.mark.parametrize("entry", RUNS)
+@pytest.mark.parametrize("entry", FRESH_RUNS)
 def test_a_fresh_run_gives_the_recorded_batches(corpus, entry):
-    trace = run(CASES[entry["case"]], Sources(corpus))
-    assert_as_recorded(trace, entry, start=0)
+    """Its first steps show the plan. The recorded states cover the later ones."""
+    steps = min(STEPS_FROM_THE_START, len(entry["batches"].split()))
+    assert_as_recorded(run(case_of(entry), Sources(corpus), steps=steps), entry, 0, steps)
 
 
 @pytest.mark.parametrize("entry", RUNS)

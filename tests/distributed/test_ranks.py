@@ -52,9 +52,8 @@ def test_any_one_state_resumes_on_another_world_size(tmp_path, before, after):
     def make(**options):
         data = StatefulIterableDataset(source, lanes=8).shuffle(0, 30)
         data = data.filter(lambda row: row["id"] % (2 if row["id"] < 4000 else 9)).map(calls)
-        return StatefulDataLoader(
-            data.map(lambda r: {"input_ids": [r["id"]] * 3}).pack(24, eos_token_id=0), 2, **options
-        )
+        data = data.map(lambda row: {"input_ids": [row["id"]] * 3})
+        return StatefulDataLoader(data.pack(24, eos_token_id=0, remainder="pad"), 2, **options)  # so without teams
 
     whole = [sample for batch in take(make()) for sample in batch["input_ids"]]
     logs = on_ranks(before, lambda rank: train(make(num_workers=rank % 2), key="input_ids"))
@@ -87,8 +86,8 @@ def test_equal_steps_and_every_row(tmp_path, sizes, world_size, batch_size, drop
     assert all(len(batch) == batch_size for log in logs for batch, *_ in log)
 
 
-def test_a_filter_that_leaves_one_lane_hands_its_batches_over(tmp_path):
-    source, calls = stream(write(tmp_path, [2400])), Tally()
+def test_a_filter_that_leaves_one_lane_hands_its_batches_over(tmp_path, as_if_large):
+    source, calls = stream(write(tmp_path, [100] * 24, group=100, make=prose)), Tally()
 
     def epochs(rank):
         loader = StatefulDataLoader(

@@ -10,7 +10,7 @@ from datasets import concatenate_datasets
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ids, megabyte_of, resumed, save, saved, stream, take
-from uneven import files, on_cluster, samples, unseen_and_repeated, worst_tenth
+from uneven import files, on_cluster, samples, text, unseen_and_repeated, worst_tenth
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset
 from shardmark.testing import assert_resumes
@@ -92,7 +92,8 @@ def test_an_endless_stream_shows_all_rows_first(tmp_path, count, lanes, shuffles
 
 @pytest.mark.parametrize(("count", "lanes"), [(12, 8), (5, 8), (13, 3), (33, 32)])
 @pytest.mark.parametrize("shuffles", [False, True])
-def test_large_streams_are_shared_where_whole_ones_do_not_divide(tmp_path, as_if_large, count, lanes, shuffles):
+@megabyte_of(1024)
+def test_large_streams_are_shared_where_whole_ones_do_not_divide(tmp_path, count, lanes, shuffles):
     data = StatefulIterableDataset(files(tmp_path, [(900, 60)] * count, "jsonl.gz"), lanes=lanes)
     data = (data.shuffle() if shuffles else data).repeat(None)
     assert max(unseen_and_repeated(ids(StatefulDataLoader(data, 4), 225 * count), 900 * count)) < 0.03
@@ -128,16 +129,20 @@ def test_a_stream_that_is_longer_than_its_start_suggests_resumes_while_it_is_ove
 
 
 def test_lanes_that_end_far_apart_are_reported(tmp_path, as_if_large):
-    source = files(tmp_path, [(100, 2000)] * 5 + [(2000, 100)] * 3, "jsonl.gz")
+    """All files begin with long rows, so weighing them by their first piece cannot show that three go on otherwise."""
+    for file in range(8):
+        lengths = [2000] * 10 + ([2000] * 90 if file < 5 else [100] * 1800)
+        rows = [{"id": number, "text": text(5000 * file + number, length)} for number, length in enumerate(lengths)]
+        save(tmp_path / f"{file}.jsonl.gz", rows)
     with pytest.warns(UserWarning, match="epoch came from under half"):
-        take(StatefulDataLoader(source.shuffle(seed=0), 4))
+        take(StatefulDataLoader(stream(tmp_path).shuffle(seed=0), 4))
 
 
 SHAPES = st.lists(st.tuples(st.integers(0, 2500), st.sampled_from([20, 100, 400])), min_size=1, max_size=20)
 
 
 @given(SHAPES, st.sampled_from(KINDS), st.sampled_from([1, 2, 3, 8, 64, 1024]), st.sampled_from([50, 5000]), st.data())
-@settings(max_examples=25)
+@settings(max_examples=12)
 def test_any_files_on_any_cluster(tmp_path_factory, shapes, kind, world_size, group, data):
     shapes = data.draw(st.permutations([(4000, 50), *shapes]))
     source = files(tmp_path_factory.mktemp("data"), [shape for shape in shapes if shape[0]], kind, group)

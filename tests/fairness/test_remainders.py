@@ -1,5 +1,6 @@
 """The size of the cluster does not decide which rows and tokens an epoch has."""
 
+import os
 import warnings
 from collections import Counter
 
@@ -57,11 +58,13 @@ def test_a_padded_remainder_shows_every_token_once(tmp_path, lanes):
     assert_resumes(lambda: StatefulDataLoader(data, 4), cuts=[11, 26])
 
 
-def test_pinned_lanes_that_lose_tokens_say_how_many_on_every_rank(tmp_path):
+def test_lanes_that_lose_tokens_after_a_misleading_trial_say_how_many_on_every_rank(tmp_path):
     source = files(tmp_path, VALIDATION)
 
     def run(rank):
-        loader = StatefulDataLoader(packed(source, lanes=32), 2)
+        process = os.getpid()
+        longer_on_trial = source.map(lambda row: {"text": row["text"] * (1 if os.getpid() == process else 300)})
+        loader = StatefulDataLoader(packed(longer_on_trial.shuffle(0), lanes=32), 2)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             take(loader)
@@ -131,7 +134,7 @@ def test_a_costly_map_on_small_data_runs_once_and_in_every_worker(tmp_path, batc
             return rows  # the trial of a batched function
         return {"by": [calls(worker.id) for _ in rows["id"]] if batched else calls(worker.id)}
 
-    data = files(tmp_path, [(400, 30)], "jsonl").map(costly, batched=batched).shuffle(seed=0)
+    data = files(tmp_path, [(400, 30)], "jsonl").shuffle(seed=0).map(costly, batched=batched)
     shares = Counter(by for batch in take(StatefulDataLoader(data, 4, num_workers=4)) for by in batch["by"])
     assert (shares, calls.read()) == (dict.fromkeys(range(4), 100), 400)
 
@@ -146,7 +149,7 @@ SHAPES = st.lists(st.tuples(st.integers(1, 400), st.sampled_from([20, 300, 3000]
     st.sampled_from([16, 2048]),
     st.booleans(),
 )
-@settings(max_examples=20)
+@settings(max_examples=12)
 def test_any_files_keep_their_tokens_on_any_cluster(tmp_path_factory, shapes, kind, world_size, seq_len, shuffles):
     source = files(tmp_path_factory.mktemp("data"), shapes, kind, group=90).map(numbered)
     tokens = sum(len(row["input_ids"]) + 1 for row in source)

@@ -1,6 +1,5 @@
 """Uneven data, and what a whole cluster would be given of it."""
 
-import random
 from collections import Counter
 from itertools import islice
 
@@ -11,7 +10,7 @@ from shardmark import StatefulDataLoader
 
 
 def text(number, length):
-    start = random.Random(number).randrange(len(PROSE) - length)
+    start = number * 7919 % (len(PROSE) - length)
     return PROSE[start : start + length]
 
 

@@ -124,10 +124,11 @@ def test_a_late_resume_fetches_little(hub, repo, name, shuffled):
         return take(loader, 2), hub.bytes["file"]
 
     first = loader()
-    states = [saved(first) for _ in first]
+    states = [first._snapshot() for _ in first]  # only two of them need be saved
+    before, late_state = (first._save(states[len(states) * 4 // 5 - back]) for back in (1, 0))
     total = sum(path.stat().st_size for path in (hub.root / repo).iterdir())
-    (_, fresh), (batches, late) = fetched(loader()), fetched(resumed(loader(), states[len(states) * 4 // 5]))
-    assert batches == take(resumed(loader(), states[len(states) * 4 // 5 - 1]), 3)[1:]
+    (_, fresh), (batches, late) = fetched(loader()), fetched(resumed(loader(), late_state))
+    assert batches == take(resumed(loader(), before), 3)[1:]
     assert late <= 2 * fresh
     assert late < total / 2
 

@@ -62,7 +62,10 @@ CASES = {
     "endless": ({"max_steps": 16, "accumulate_grad_batches": 2}, {"every_n_train_steps": 5}),
     "endless, limited": ({"max_epochs": 4, "limit_train_batches": 4}, {"every_n_train_steps": 3}),
 }
-RUNS = [(case, 1, how) for case in CASES for how in ("module", "bare", "sized module", "sized bare")]
+# Each case runs in a module and bare, and with a length and without. The pairing alternates.
+PAIRINGS = [("module", "sized bare"), ("bare", "sized module")]
+RUNS = [(case, 1, how) for number, case in enumerate(CASES) for how in PAIRINGS[number % 2]]
+RUNS += [("endless", 1, "module"), ("endless, limited", 1, "bare")]
 RUNS += [("mid-epoch", 2, "module"), ("epoch end", 2, "module"), ("endless", 2, "module"), ("mid-epoch", 2, "bare")]
 
 

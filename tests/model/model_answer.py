@@ -7,12 +7,14 @@ from model_steps import (
     AddPrevious,
     Apply,
     Concatenate,
+    FilterByIndex,
     GroupTexts,
     Interleave,
     Mix,
     Repeat,
     Shuffle,
     Skip,
+    Split,
     Take,
 )
 
@@ -36,6 +38,8 @@ class Answer:
 
 
 def plain_answer(program, folder):
+    if isinstance(program.combination, Interleave) and _shuffles_files_below_indices(program):
+        raise NoAnswer("Which rows may come depends on how datasets permutes the files.")
     if program.combination or program.is_endless:
         branch_rows = [len(list(_plain_branch(branch, folder))) for branch in program.branches]
         if not all(branch_rows):
@@ -65,12 +69,12 @@ def plain_rows(program, folder):
 
 def open_slices(program):
     """Each ``take`` and ``skip`` of a recipe that follows a change of order. Which rows they keep is our choice."""
-    in_recipes = program.find_in_recipes(Take, Skip)
+    in_recipes = program.find_in_recipes(Take, Skip, Split)
     found = []
     for path in program.paths():
         for place, step in enumerate(path):
             is_slice = any(step is each for each in in_recipes)
-            if is_slice and any(isinstance(earlier, Shuffle | Apply) for earlier in path[:place]):
+            if is_slice and any(isinstance(each, Shuffle | Apply | Split) for each in path[: place + 1]):
                 found.append(step)
     return found
 
@@ -78,12 +82,19 @@ def open_slices(program):
 def input_of_batches(program, folder):
     """The rows that ``AddPrevious`` or ``GroupTexts`` is given, if they come in file order."""
     step = program.find(AddPrevious, GroupTexts)[0]
-    if program.combination not in (None, Concatenate()):
+    if program.combination not in (None, Concatenate()) or _shuffles_files_below_indices(program):
         return None
-    if any(isinstance(earlier, Shuffle | Apply) for path in program.paths() for earlier in path[: path.index(step)]):
+    earlier = [each for path in program.paths() for each in path[: path.index(step)]]
+    if any(isinstance(each, Shuffle | Apply | Split) for each in earlier):
         return None
     steps = list(program.steps)
     return plain_rows(replace(program, steps=Steps(tuple(steps[: steps.index(step)]))), folder)
+
+
+def _shuffles_files_below_indices(program):
+    """A shuffle of datasets permutes the files first, so a filter by index below it keeps other rows than without."""
+    in_chain = len(program.find(FilterByIndex)) > len(program.find_in_recipes(FilterByIndex))
+    return in_chain and any(isinstance(step, Shuffle) for step in program.steps.chain)
 
 
 def _plain_branch(branch, folder):

@@ -1,13 +1,14 @@
 """The promises, as checks on a trial. Each is narrow, so that a known fault need excuse only one or two."""
 
 import json
+import operator
 from collections import Counter
 from itertools import pairwise
 
 from model_answer import input_of_batches, open_slices
 from model_files import EOS, PAD, file_of, row_of, tokens_of
 from model_jobs import as_samples, explanation
-from model_steps import AddIndex, AddPrevious, BatchByLength, GroupTexts, Pack, Shuffle
+from model_steps import AddIndex, AddPrevious, Apply, BatchByLength, GroupTexts, Interleave, Pack, Shuffle
 
 CHECKS = []
 
@@ -82,6 +83,19 @@ def small_data_has_the_batches_of_datasets(trial):
         given = Counter(_frozen(row, without=["noise", "index"]) for row in delivered(trial))
         wrong = given - Counter(_frozen(row, without=["noise", "index"]) for row in trial.answer.required)
         require(not wrong, f"{wrong.total()} of {given.total()} rows come from other batches")
+
+
+@check
+def an_unshuffled_stream_is_in_file_order(trial):
+    """That holds for small files on any cluster, and for any data that starts in one process."""
+    program = trial.program
+    has_generator = any(branch.source.format == "generator" for branch in program.branches)
+    is_promised = trial.lanes == 1 or (trial.is_in_one_process and not program.lanes)
+    is_promised |= not has_generator and not trial.large_sources()
+    keeps_order = not program.find(Apply, Pack, BatchByLength, Interleave)
+    if is_promised and trial.is_unshuffled and keeps_order and trial.answer.is_exact:
+        given, expected = ([tokens_in(row) for row in rows] for rows in (delivered(trial), trial.answer.required))
+        require(given == expected, f"{sum(map(operator.ne, given, expected))} of {len(given)} rows are out of place")
 
 
 @check
@@ -205,7 +219,10 @@ def dropped_tokens_are_counted(trial):
 
 @check
 def explain_gives_the_lanes(trial):
-    """This also confirms the number by which the model tells whether lanes have run dry."""
+    """They are pinned or 8 a rank, unless a single process reads large data in file order."""
+    may_be_one = trial.is_unshuffled and trial.is_in_one_process and trial.large_sources() and not trial.program.lanes
+    allowed = {trial.program.lanes or 8 * trial.case.cluster.world_size, *[1] * bool(may_be_one)}
+    require(trial.lanes in allowed, f"the run has {trial.lanes} lanes")
     try:
         text = explanation(trial.program, trial.folder, trial.case.cluster)
     except Exception as error:

@@ -249,6 +249,8 @@ class StepWriter:
         if self.may_slice:
             choices.append(steps.Take(int(self.rows * rng.choice([0.1, 0.5, 0.9])) + 1))
             choices.append(steps.Skip(int(self.rows * rng.choice([0.02, 0.1, 0.5])) + 1))
+            if self.is_recipe and self.has_source_columns:
+                choices.append(steps.Split(int(self.rows * rng.choice([0.02, 0.3])) + 1, rng.choice(["train", "test"])))
         return choices
 
     def _main_steps(self):
@@ -267,6 +269,8 @@ class StepWriter:
         match step:
             case steps.Shuffle() | steps.Apply():
                 self.in_file_order = False
+            case steps.Split():
+                self.in_file_order = self.may_filter = False
             case steps.Take() | steps.Skip() if self.is_recipe and not self.in_file_order:
                 self.may_filter = False
             case steps.GroupTexts():

@@ -1,11 +1,14 @@
 """Names the conditions that a trial has reached, so that the draws cannot quietly become too tame."""
 
+import json
 from collections import Counter
 from itertools import pairwise
 
 import model_steps as steps
 from model_checks import rows_in, tokens_in
 from model_files import EOS, FORMATS
+
+from shardmark.checkpoint.encoding import parse_state
 
 STAGES = [kind.__name__ for kind in steps.Step.__subclasses__()]
 CONDITIONS = [
@@ -39,7 +42,7 @@ def conditions_reached(trial):
         "small source": any(source not in large and source.format != "generator" for source in sources),
         "large source": bool(large),
         "empty file": any(file.rows == 0 for source in sources for file in source.files),
-        "resume with dry lanes": any(_has_dry_lanes(trial, position) for position, _, _ in restarts),
+        "resume with dry lanes": any(_has_dry_lanes(old) for old, new in pairwise(trial.broken) if new.samples()),
         "resume in a second pass": any(_is_in_second_pass(trial, position) for position, _, _ in restarts),
         "resume on another world size": any(old.world_size != new.world_size for _, old, new in restarts),
         "resume with another batch size": any(old.batch_size != new.batch_size for _, old, new in restarts),
@@ -67,9 +70,8 @@ def _restarts_under_way(trial):
             yield position, old.cluster, new.cluster
 
 
-def _has_dry_lanes(trial, position):
-    """If fewer samples are left than there are lanes, some lane has given all of its own."""
-    return trial.unbroken.has_ended and len(trial.unbroken.samples()) - position < trial.lanes
+def _has_dry_lanes(job):
+    return bool(parse_state(json.loads(job.ranks[0].state)).ends)
 
 
 def _is_in_second_pass(trial, position):

@@ -166,6 +166,20 @@ class Skip(Step):
 
 
 @dataclass(frozen=True)
+class Split(Step):
+    """One part of ``train_test_split``. Which rows it has is shardmark's choice, and only their number is known."""
+
+    rows: int
+    part: str
+
+    def add_to(self, data):
+        return data.train_test_split(self.rows, seed=1)[self.part]
+
+    def add_plainly(self, stream):
+        return stream.take(self.rows) if self.part == "test" else stream.skip(self.rows)
+
+
+@dataclass(frozen=True)
 class AddIndex(Step):
     """Adds the column ``index``."""
 
@@ -175,10 +189,8 @@ class AddIndex(Step):
 
 @dataclass(frozen=True)
 class FilterByIndex(Step):
-    """No drawn number of lanes is a multiple of 7, or an endless run would hang: see test_model.py."""
-
     def add_to(self, data):
-        return data.filter(lambda _, index: index % 7 > 1, with_indices=True)
+        return data.filter(lambda _, index: index % 4 > 0, with_indices=True)
 
 
 @dataclass(frozen=True)

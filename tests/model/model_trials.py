@@ -1,5 +1,6 @@
 """A trial runs a case twice: once unbroken, and once with its restarts. The checks then look at what it recorded."""
 
+import json
 import tempfile
 import warnings
 from contextlib import contextmanager
@@ -9,8 +10,10 @@ from pathlib import Path
 from model_answer import Answer, plain_answer
 from model_cases import Case, Cluster
 from model_jobs import Job, run_job
-from model_steps import BatchByLength, Pack
+from model_steps import BatchByLength, Mix, Pack, Shuffle, Split
 from support import megabyte_of
+
+from shardmark.checkpoint.encoding import parse_state
 
 READER = Cluster(world_size=1, batch_size=16)
 
@@ -29,8 +32,19 @@ class Trial:
 
     @property
     def lanes(self):
-        """They are pinned, or 8 a rank."""
-        return self.program.lanes or 8 * self.case.cluster.world_size
+        return parse_state(json.loads(self.unbroken.ranks[0].state)).lanes
+
+    @property
+    def is_in_one_process(self):
+        return self.case.cluster.world_size == 1 and self.case.cluster.workers <= 1
+
+    @property
+    def is_unshuffled(self):
+        return not self.program.find(Shuffle, Mix) and not self._has_shuffled_split
+
+    @property
+    def _has_shuffled_split(self):
+        return any(step.part == "test" for step in self.program.find(Split))
 
     def large_sources(self):
         sources = [branch.source for branch in self.program.branches]
@@ -46,7 +60,8 @@ class Trial:
 @contextmanager
 def trial_of(case):
     """The files are there, and the sizes are lowered, until the block ends."""
-    with tempfile.TemporaryDirectory() as name, megabyte_of(case.megabyte), warnings.catch_warnings():
+    sizes = megabyte_of(case.megabyte, reads_ahead=case.drop_last)  # any third of the cases will do
+    with tempfile.TemporaryDirectory() as name, sizes, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # slow paths warn, and many cases take one
         folder = Path(name)
         for branch in case.program.branches:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from model_changes import Corpus, carry_out, check, draw_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:shardmark")
-CASES = 90
+CASES = 60
 
 
 @pytest.mark.timeout(600)

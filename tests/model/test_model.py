@@ -14,9 +14,6 @@ from model_draws import draw_numbered_case, quick_numbers
 from model_faults import KNOWN_FAULTS, MENDED, unexplained
 from model_reach import CONDITIONS, conditions_reached
 from model_trials import trial_of
-from support import ids, recipe, write
-
-from shardmark import DataError, StatefulDataLoader
 
 DRAWS = 56
 
@@ -65,30 +62,8 @@ def test_known_fault(fault):
             raise StillFaulty(describe(broken))
 
 
-@pytest.mark.xfail(
-    reason="With 3 lanes, all indices of one are multiples of 3. If a filter drops those, an endless run never yields.",
-    raises=StillFaulty,
-    strict=True,
-)
-def test_an_endless_run_goes_on_after_a_filter_by_index(tmp_path):
-    """This fault is a hang, which no check of a finished trial can show. So the filter gives up after 30 passes."""
-    calls = []
-
-    def keeps(_, index):
-        calls.append(index)
-        if len(calls) > 30 * 60:
-            raise StillFaulty("The filter has seen 30 passes, and the first one is not yet delivered.")
-        return index % 3 > 0
-
-    data = recipe(write(tmp_path, [20, 20, 20]), lanes=3).filter(keeps, with_indices=True).repeat(None)
-    try:
-        assert len(ids(StatefulDataLoader(data, 4), steps=10)) == 40
-    except DataError as error:
-        raise error.__cause__ or error from None
-
-
-def test_mended_faults_stay_mended():
-    for name, case in MENDED.items():
-        with trial_of(case) as trial:
-            broken = failures(trial)
-        assert not broken, f"{name}: {describe(broken)}"
+@pytest.mark.parametrize("case", MENDED.values(), ids=MENDED)
+def test_a_mended_fault_stays_mended(case):
+    with trial_of(case) as trial:
+        broken = failures(trial)
+    assert not broken, describe(broken)

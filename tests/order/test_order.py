@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmark.order.deal import Deal
-from shardmark.order.layout import Layout, Spread
+from shardmark.order.layout import Balance, Layout, Spread
 from shardmark.order.seeds import permutation
 from shardmark.order.sequence import PieceQueue, samples_before, walk
 from shardmark.order.topology import Topology
@@ -104,10 +104,11 @@ def test_the_permutation_is_splitmix64_in_plain_python():
     st.integers(1, 20),
     st.sampled_from([Spread(), Spread(3, 3), Spread(10, 32)]),
     st.none() | st.integers(0, 99),
+    st.booleans(),
 )
 @settings(max_examples=300)
-def test_the_layout_covers_every_row_once_in_equal_loads(weights, unit_bytes, lanes, spread, seed):
-    layout = Layout(weights, unit_bytes, lanes, spread, seed, tolerance=0.03)
+def test_the_layout_covers_every_row_once_in_equal_loads(weights, unit_bytes, lanes, spread, seed, by_rank):
+    layout = Layout(weights, unit_bytes, lanes, spread, seed, Balance(0.03, shares_within_ranks=by_rank))
     places = [layout.places(lane) for lane in range(lanes)]
     for spot in (0.0, 0.31, 0.999):
         held = (place.span for own in places for place in own if place.share[0] <= spot < place.share[1])

@@ -94,13 +94,13 @@ def test_it_is_explained(data):
     assert "reverse(10)" in loader.explain()
 
 
-def test_nothing_outside_the_stages_asks_for_a_stages_class():
+def test_nothing_outside_the_stages_and_the_migration_asks_for_a_stages_class():
     trees = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
     in_stages = {path for path in trees if path.parent.name == "stages"}
     classes = [node for path in in_stages for node in ast.walk(trees[path]) if isinstance(node, ast.ClassDef)]
     stages = {each.name for each in classes if not each.name.endswith("Cursor")} - {"WholeChain"}  # it is no stage
     asked = []
-    for path in trees.keys() - in_stages:
+    for path in trees.keys() - in_stages - {SOURCE / "planning/migration.py"}:
         for call in (node for node in ast.walk(trees[path]) if isinstance(node, ast.Call)):
             if getattr(call.func, "id", getattr(call.func, "attr", "")) in ("isinstance", "issubclass", "find"):
                 asked += [(path.name, each.id) for each in ast.walk(call) if getattr(each, "id", "") in stages]

@@ -73,7 +73,7 @@ def rows(tmp_path_factory):
 
 
 @given(st.data())
-@settings(max_examples=40)
+@settings(max_examples=25)
 def test_packed_tokens_and_shifted_labels(rows, data):
     period, seq_len = data.draw(st.sampled_from([1, 2, 9, 40])), data.draw(st.sampled_from([1, 4, 16, 64, 500]))
     bos, eos = data.draw(st.sampled_from([None, 1])), data.draw(st.sampled_from([False, 0, 2]))

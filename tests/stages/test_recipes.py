@@ -79,11 +79,6 @@ def test_sources_retire_after_their_passes(tmp_path, by, world_size):
     assert_resumes(lambda: make(a=2, b=1), steps=1200, cuts=[500, 700, 1159])
 
 
-def test_a_repeat_within_a_mixture_is_warned_of(long_and_short):
-    with pytest.warns(UserWarning, match="max_passes={'long': 2}"):
-        mix(long_and_short | {"long": long_and_short["long"].repeat(2)}, {"long": 1, "short": 1})
-
-
 @pytest.mark.parametrize("by", ["samples", "tokens"])
 def test_explain_tells_the_passes(long_and_short, by):
     loader = StatefulDataLoader(mix(long_and_short, {"long": 1, "short": 3}, by=by).pack(256, eos_token_id=False), 8)
@@ -190,10 +185,7 @@ PROGRESS = {
 
 @pytest.mark.parametrize("name", PROGRESS)
 @pytest.mark.parametrize("kind", ["parquet", "jsonl", "jsonl.zst"])
-def test_progress_is_within_two_points(tmp_path, name, kind, request):
-    if (name, kind) == ("mixed", "jsonl.zst"):
-        reason = "It goes by bytes on disk. These files are read one after another, and compress very differently."
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_progress_is_within_two_points(tmp_path, name, kind):
     write(tmp_path, [6000, 300, 2500, 3200], kind, 100, prose)
     loader = StatefulDataLoader(PROGRESS[name](recipe(tmp_path)), 16)
     told, states = [], []

@@ -10,6 +10,7 @@ from support import SCHEMA, ids, prose, resumed, row, save, saved, stream, take,
 from torchdata.stateful_dataloader import StatefulDataLoader as TorchdataLoader
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, StateMismatchError
+from shardmark.order.sizes import SIZES
 
 KINDS = ["parquet", "jsonl", "jsonl.gz", "jsonl.zst", "txt.gz", "csv"]
 TOKEN = "hf_" + "s3cret" * 5
@@ -84,7 +85,8 @@ def test_a_lasting_fault_is_named_never_skipped_and_loses_nothing(hub, repo, kin
 @pytest.mark.parametrize(
     ("kind", "method"), [("parquet", "fork"), ("jsonl.gz", "fork"), ("csv", "fork"), ("csv", "spawn")]
 )
-def test_requests_are_frugal(hub, repo, method, kind):
+def test_requests_are_frugal(hub, repo, method, kind, monkeypatch):
+    monkeypatch.setattr(type(SIZES), "small_source", 1000)  # each worker reads all of a small source
     hub.page, hub.frozen = 70, True
     source = remote(write(hub.root / repo / "data", [20] * 200, kind, 20) and repo)
     hub.forget()

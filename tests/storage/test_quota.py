@@ -1,16 +1,20 @@
 """The Hub rations its resolver and its API. Addresses expire and tokens rotate, and a run goes on."""
 
+import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from datasets import load_dataset
 from huggingface_hub import constants
-from support import ids, on_ranks, prose, stream, take, write
+from support import Tally, ids, on_ranks, prose, stream, take, write
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, load_once, mix
+from shardmark.storage.addresses import AddressBook
 from shardmark.storage.retry import Retrier
 
 
@@ -38,6 +42,22 @@ def test_a_file_is_resolved_once_for_all_workers(hub, repo, kind, workers):
     assert sorted(ids(loader(source, workers))) == list(range(5300))
     assert hub.requests["file"] > 9
     assert hub.rationed["resolvers"] == 3 <= theirs
+
+
+def test_threads_and_forks_that_meet_at_an_empty_slot_ask_once(monkeypatch):
+    book, asked, read = AddressBook(), Tally(), AddressBook._read
+    monkeypatch.setattr(AddressBook, "_read", lambda self, url: (read(self, url), time.sleep(0.02))[0])
+
+    def ask_in_threads():
+        with ThreadPoolExecutor(3) as threads:
+            assert set(threads.map(lambda _: book.get("url", lambda: asked("address")), range(3))) == {"address"}
+
+    processes = [multiprocessing.get_context("fork").Process(target=ask_in_threads) for _ in range(3)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert ([process.exitcode for process in processes], asked.read()) == ([0, 0, 0], 1)
 
 
 @pytest.mark.parametrize("kind", ["parquet", "jsonl.zst", "csv"])

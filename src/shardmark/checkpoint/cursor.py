@@ -27,6 +27,7 @@ class Bookmark(Cursor, frozen=True):
     cursor: object
     rows: Count
     check: Count = 0  # of the origins of those rows, if a function of the user's may change which they are
+    time: Count = 0  # in billionths of a pass, where a shuffled concatenation needs it within a long block
 
 
 START = Bookmark(None, 0)

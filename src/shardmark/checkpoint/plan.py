@@ -15,6 +15,7 @@ from shardmark.checkpoint.cursor import Bookmark, Count, Positive
 from shardmark.checkpoint.old_formats import OldBottom
 from shardmark.order.draws import Schedule
 from shardmark.order.layout import Shuffling
+from shardmark.order.topology import short_run
 
 MAX_LANES = 1 << 20
 Lanes = Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)]
@@ -39,6 +40,25 @@ class _Record(msgspec.Struct, frozen=True, array_like=True):
     pass
 
 
+class Consecutive(_Record, frozen=True):
+    """A batched function lies above a source. So each place keeps its rows in file order, and marks them as its own."""
+
+    rows: Positive  # of the function's batches; lanes that share a place take whole ones
+    least_place: Count = 0  # in bytes, since each place ends in a short batch
+    batches_to_mix: Positive = 1  # for a shuffle above the function to draw on enough places
+    least_wait: Count = 0  # so many rows of a lane are too few for a delay to unbalance the epoch
+    may_share: bool = True  # not under a filter, which could leave next to nothing of a lane's batch
+
+
+class Batching(_Record, frozen=True):
+    """How a batched function gets consecutive rows from a source that has several places."""
+
+    most_rows_waiting: Count  # that may pass while a place fills its batch; 0 if places do not alternate
+    batches_to_mix: Positive  # so many are mapped at a time, and their rows are given out in turns
+    least_wait: Count = 0
+    ends_rounds: bool = False  # with those go all rows that have waited for long, since a delay would show as drift
+
+
 class SourcePlan(_Record, frozen=True, tag="source"):
     """How the files of a source are dealt to lanes and read."""
 
@@ -54,10 +74,13 @@ class SourcePlan(_Record, frozen=True, tag="source"):
     window: Count = 0  # of a shuffle that takes the rows as they come
     is_fine: bool = False  # whether a shuffled concatenation needs small blocks of it
     extent: tuple[int, ...] = ()  # where ``skip`` and ``take`` begin and end, which it took reading to find
-    held_out: Count = 0  # a digest of the rows that ``skip`` and ``take`` pick after a shuffle
+    held_out: Annotated[int, msgspec.Meta(ge=0, lt=1 << 48)] = 0  # a digest of the rows that its holdouts pick
     added_since: Ranges = ()  # today's files that it was planned without
     reader: str = ""  # the ``kind`` of the reader that its cursors belong to; if empty, the source's own choice
     is_of_order_1: bool = False  # its cursors are of the first release's order, and can only become leftovers
+    consecutive: Consecutive | None = None
+    densities: tuple[Positive, ...] = ()  # of each file: its rows or tokens a byte, in proportion; empty if all alike
+    shares_within_ranks: bool = False  # whether the lanes that share a place are, where possible, those of one rank
 
 
 class StagePlan(_Record, frozen=True, tag="stage"):
@@ -73,6 +96,10 @@ class StagePlan(_Record, frozen=True, tag="stage"):
     needs_file_order: bool = False
     precedes_formats: bool = False  # the block stages below it run only after the deal above it
     is_left_out: bool = False  # it does not run, and has no cursor
+    skips_rows: bool = False
+    takes_indices: bool = False
+    is_of_first_epoch: bool = False  # its input has that epoch's random numbers in every epoch and pass
+    batching: Batching | None = None
 
 
 class RepeatPlan(_Record, frozen=True, tag="repeat"):
@@ -138,6 +165,7 @@ class OldLane(_Record, frozen=True):
     rows_after: Count  # further rows that were delivered, and that no check covers
     is_continued: bool  # as in ``Lane``
     is_of_earlier_pass: bool  # than some other lane had begun
+    epoch: Count | None = None  # of its seeds, if that is not the one under way
 
 
 class OldLanesPlan(_Record, frozen=True, tag="old lanes"):
@@ -196,6 +224,22 @@ class Plan(msgspec.Struct, frozen=True):
     began_at: Count = 0  # the position of the change that made the tree
     parked: dict[str, OldLanesPlan] = {}  # where the sources stood that such a change dropped from a mixture
     began_in_order_1: bool = False  # this epoch did, so some sources are read as then: see planning/order1/recipe.py
+    runs_in_batch: Positive = 1  # more than one if a single lane's samples would make a poorly mixed batch
+    extents: dict[str, tuple[int, ...]] = {}  # by branch, those of an earlier tree, which the next one is to keep
+
+    @property
+    def batch_size(self) -> int:
+        """The one that the run length was chosen for."""
+        return self.run * self.runs_in_batch
+
+    def with_batch_size(self, batch_size: int, lanes_in_batch: int) -> "Plan":
+        run = short_run(batch_size, min(self.lanes, lanes_in_batch))
+        return replace(self, run=run, runs_in_batch=batch_size // run)
+
+    def without_tree(self) -> "Plan":
+        """For a fresh start of the same run, which holds out the same rows."""
+        extents = {each.branch: each.extent for each in find(self.tree, SourcePlan, ordinary=True) if each.extent}
+        return Plan(self.lanes, self.batch_size, self.seed, extents=extents)
 
 
 P = TypeVar("P")

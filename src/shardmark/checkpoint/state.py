@@ -50,6 +50,7 @@ class LaneCursor(msgspec.Struct, array_like=True, gc=False):
     totals: dict[str, Totals] = {}
     first_draws: dict[int, Count] = {}  # by the position of a weight change, the mixture's first draw under it
     done: dict[str, float] = {}  # by branch, how much of all its data this lane has been through
+    beyond: tuple[Count, Count] = (0, 0)  # the samples of an unfinished run that are delivered, and their check
 
     def parse_bookmark(self) -> Bookmark:
         """Its bookmark as a typed one, since it may have come through JSON."""
@@ -119,7 +120,7 @@ class State(msgspec.Struct, kw_only=True):
 
     def at_start(self, epoch: int) -> "State":
         """The same run at the start of an epoch. A plan that served to go on after a change is made anew."""
-        plan = Plan(self.lanes, self.run, self.plan.seed) if self.last_change else self.plan
+        plan = self.plan.without_tree() if self.last_change else self.plan
         return msgspec.structs.replace(
             self, epoch=epoch, position=0, step=0, known=0, plan=plan, ends={}, dropped={}, cursors={}, last_change=None
         )
@@ -134,7 +135,8 @@ class State(msgspec.Struct, kw_only=True):
     def learn(self, cursors: Mapping[int, LaneCursor], counts: Mapping[int, int] | None = None) -> None:
         """Keep the later cursor of each lane, unless it lies beyond ``counts``."""
         for lane, cursor in cursors.items():
-            is_later = lane not in self.cursors or cursor.count > self.cursors[lane].count
+            known = self.cursors.get(lane)
+            is_later = known is None or (cursor.count, cursor.beyond) > (known.count, known.beyond)
             if is_later and (counts is None or cursor.count <= counts.get(lane, -1)):
                 self.cursors[lane] = cursor
 

@@ -1,6 +1,7 @@
 """Ranks leave their lanes' cursors in the store, so that any one rank's state resumes the whole job quickly.
 
-Nothing here waits for another rank. Cursors are only shortcuts, so it does no harm if some are old or missing.
+Nothing here waits for another rank. An old or missing cursor costs a resume time, and changes no batch. But only a
+cursor can show that a function was edited, so the ranks of a recipe that has such functions publish at every step.
 """
 
 import os
@@ -36,6 +37,7 @@ class _PackedCursor(msgspec.Struct, array_like=True, gc=False):
     totals: dict[str, Totals]
     first_draws: dict[int, int]
     done: dict[str, float]
+    beyond: tuple[int, int]
 
 
 _decode_snapshots = msgspec.json.Decoder(list[_Snapshot]).decode
@@ -106,8 +108,8 @@ class CursorExchange:
 def _adopt(state: State, snapshot: _Snapshot) -> None:
     cursors = state.cursors
     for lane, packed in _decode_cursors(snapshot.cursors).items():
-        if lane not in cursors or packed.count >= cursors[lane].count:
-            cursors[lane] = LaneCursor(packed.count, packed.bookmark, packed.totals, packed.first_draws, packed.done)
+        if lane not in cursors or (packed.count, packed.beyond) >= (cursors[lane].count, cursors[lane].beyond):
+            cursors[lane] = LaneCursor(*msgspec.structs.astuple(packed))
 
 
 def _is_kept(number: int, newest: int) -> bool:

@@ -63,6 +63,7 @@ class JsonLinesReader(Reader):
         self._features: Mapping[str, Any] | None = stream.features
         self._fallback = stream.fallback
         self._has_features = stream.features is not None
+        self._has_chosen_fields = stream.has_chosen_fields
         self._has_inferred = False
         self._piece_bytes = SIZES.piece  # of a plain file
         self._casters: dict[tuple[str, ...], Caster] = {}  # by the columns that are wanted
@@ -232,7 +233,7 @@ class JsonLinesReader(Reader):
                     offset = None if first_byte is None else starts[index]
                     bad_line = _bad_line(reading.lane, error, first_code + index, offset)
                     block.skips += (self.policy.reject(bad_line, reading.lane.branch),)
-        if self._features and block.data is not parsed:
+        if self._features and self._has_chosen_fields and block.data is not parsed:
             reading.warn_of_extra_fields(set().union(*parsed) - self._features.keys())
         return block
 
@@ -241,8 +242,8 @@ class JsonLinesReader(Reader):
             return None
         wanted = tuple(filter(wants, self._features))
         if wanted not in self._casters:
-            self._casters[wanted] = Caster(self._features, wants)
-        return self._casters[wanted]
+            self._casters[wanted] = Caster(self._features, wanted.__contains__)
+        return self._casters[wanted] if self._has_chosen_fields else self._casters[wanted].keeping_others(wants)
 
     def _byte_range(self, reading: Reading) -> tuple[int, int]:
         bounds, size = reading.bounds, self.files[reading.span.file].size

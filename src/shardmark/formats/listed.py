@@ -64,6 +64,9 @@ class ListReader(Reader):
     def row_number(self, address: origins.Address, quickly: bool = False) -> int | None:
         return 0 if self._rows.file_of(address.file) else address.file
 
+    def spots_in_file(self, codes: list[int]) -> list[int]:
+        return [code % origins.WITHIN_PASS // origins.WITHIN_FILE for code in codes]
+
     def profile(self, file: int) -> Profile | None:
         return None
 

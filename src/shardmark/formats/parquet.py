@@ -51,7 +51,8 @@ class ParquetReader(Reader):
         condition = pq.filters_to_expression(config.filters) if isinstance(config.filters, list) else config.filters
         scan_options = getattr(config, "fragment_scan_options", None)
         verifies_pages = bool(scan_options and scan_options.page_checksum_verification)
-        self._selection = Selection(stream.features or {}, condition, config.columns is None, verifies_pages)
+        features, all_columns = stream.features or {}, config.columns is None
+        self._selection = Selection(features, condition, all_columns, not stream.has_chosen_fields, verifies_pages)
         self._footers = Footers(condition)
 
     @classmethod

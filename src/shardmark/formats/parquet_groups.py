@@ -38,6 +38,7 @@ class Selection(NamedTuple):
     features: Mapping[str, Any]
     condition: Any  # the expression of ``filters=``, or None
     all_columns: bool
+    keeps_others: bool  # the columns that the features lack
     verifies_pages: bool  # by their checksums
 
 
@@ -61,14 +62,15 @@ class GroupDecoder:
         self._condition = selection.condition
         self._reading = reading
         self._policy = policy
-        self._caster = Caster(selection.features, reading.lane.wants)
+        self._caster = Caster(selection.features, reading.lane.wants, selection.keeps_others)
 
         schema = footer.metadata.schema
         stored = schema.to_arrow_schema().names
-        if selection.all_columns:
+        if selection.all_columns and not selection.keeps_others:
             reading.warn_of_extra_fields(set(stored) - selection.features.keys())
         self._tested = _columns_tested_by(self._condition, schema.to_arrow_schema(), stored)
-        self._columns = [name for name in stored if name in self._caster.features or name in self._tested]
+        needed = {*self._caster.features, *self._caster.others_among(stored), *self._tested}
+        self._columns = [name for name in stored if name in needed]
         prefixes = tuple(f"{name}." for name in self._columns)
         leaves = range(footer.metadata.num_columns)  # a nested column is stored as several
         self._leaves = [leaf for leaf in leaves if f"{schema.column(leaf).path}.".startswith(prefixes)]
@@ -76,7 +78,7 @@ class GroupDecoder:
         self._texts = {  # the text columns that may be kept as dictionaries, by the number of their leaf
             leaf: name
             for leaf in self._leaves
-            if (name := schema.column(leaf).path) in self._columns
+            if (name := schema.column(leaf).path) in self._caster.features
             and name not in self._tested
             and arrow_schema.field(name).type in (pa.string(), pa.binary())
             and self._caster.features.type.field(name).type == arrow_schema.field(name).type

@@ -85,7 +85,7 @@ class Reading:
     def warn_of_extra_fields(self, fields: Iterable[str]) -> None:
         if extra := sorted(filter(self.lane.wants, fields)):
             self.retrier.warn(
-                f"Some rows have fields that the stream's features lack, such as {extra[0][:80]!r}, "
+                f"Some rows have fields that your features lack, such as {extra[0][:80]!r}, "
                 "and these are left out. Name them in load_dataset(features=...) to keep them."
             )
 
@@ -190,6 +190,11 @@ class StreamFiles:
     policy: FaultPolicy
     fallback: "FallbackReader"  # reads the same files through datasets
     builder: "Builder"
+
+    @property
+    def has_chosen_fields(self) -> bool:
+        """Whether the user has named the fields. Otherwise a later file may have more than the features tell."""
+        return self.config.features is not None or getattr(self.config, "columns", None) is not None
 
     @property
     def codecs(self) -> set[str]:
@@ -301,6 +306,10 @@ class Reader(ABC):
     def row_number(self, address: origins.Address, quickly: bool = False) -> int | None:
         """A row's number within its file. ``quickly`` allows None where that takes long to find out."""
         return address.row
+
+    def spots_in_file(self, codes: list[int]) -> list[int]:
+        """For the rows of a piece, numbers that count on by one from row to row, whichever lane reads them."""
+        return [code % origins.WITHIN_FILE for code in codes]
 
     def reading(self, lane: Lane, span: Span, bounds: Bounds = WHOLE_FILE, offset: Offset = FILE_START) -> Reading:
         return Reading(lane, span, bounds, lane.context.retrier(self.policy.retry_seconds), offset)

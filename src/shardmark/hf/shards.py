@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from shardmark.formats.fallback import Redirect
 from shardmark.hf import tree
+from shardmark.hf.in_turns import avoid_threads
 from shardmark.hf.tree import Step
 from shardmark.order.seeds import digest
 
@@ -40,6 +41,7 @@ class StreamShards:
         step = tree.unshuffled(self._step) if by_location else self._step
         step = step.shard_data_sources(self.count, shard) if self.count > 1 else step
         step = tree.with_arguments(step, partial(_redirected, redirect))
+        avoid_threads(step)
         step._init_state_dict()
         return (item for _, item in (step.iter_arrow() if step.iter_arrow else step))
 

@@ -3,12 +3,13 @@
 Each step that we know becomes a stage. Any other is left to datasets, with the whole tree below it.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from datasets import IterableDataset
+from datasets import Dataset, IterableDataset
 from datasets.utils.sharding import _merge_gen_kwargs
 
 from shardmark.formats.fallback import FallbackReader
@@ -22,7 +23,7 @@ from shardmark.hf.tree import Step, kind_of
 from shardmark.order.layout import Shuffling
 from shardmark.pipeline.lane import FaultPolicy
 from shardmark.pipeline.node import AnyNode
-from shardmark.sources.holdout import Holdout
+from shardmark.sources.holdout import CountedRows, Holdout
 from shardmark.sources.patterns import exclude_files, note_added_files
 from shardmark.sources.source import Source
 from shardmark.stages import columns
@@ -32,6 +33,7 @@ from shardmark.stages.format import Format, Formatting
 from shardmark.stages.interleave import Interleave
 from shardmark.stages.repeat import Repeat
 from shardmark.stages.shuffle import Shuffle
+from shardmark.stages.slice import Slice
 from shardmark.stages.transform import Transform
 from shardmark.stages.transform_call import Call
 from shardmark.storage.cache import DiskCache
@@ -48,11 +50,26 @@ def translate(
     added: Sequence[str] = (),
 ) -> AnyNode:
     root = _translate(tree.top_step(stream), _Translator(policy, cache))
+    root = root if isinstance(root, Source) else copy.copy(root)  # which may be the top of another recipe
+    root.declared_features = stream.features
     if exclude:
         exclude_files(_sources(root), exclude)
     if added:
         note_added_files(_sources(root), added)
     return root
+
+
+def stream_of(dataset: Dataset) -> IterableDataset:
+    """With the dataset's format, of which ``to_iterable_dataset`` takes only the type."""
+    kind, options, columns = (dataset.format[key] for key in ("type", "format_kwargs", "columns"))
+    stream = dataset.with_format(None).to_iterable_dataset()
+    if set(columns) != set(dataset.column_names) and not dataset.format["output_all_columns"]:
+        stream = stream.select_columns(columns)
+    if kind == "custom":
+        return stream.map(options["transform"], batched=True, batch_size=1, remove_columns=stream.column_names)
+    if options:
+        raise ValueError(f"A stream cannot have the format options {sorted(options)}. Convert the values in a map.")
+    return stream.with_format(kind) if kind else stream
 
 
 def _sources(node: AnyNode) -> list[Source]:
@@ -90,13 +107,13 @@ class _Translator:
         """A step that no lane can take by itself. Most such steps count rows through the whole stream."""
         kind = kind_of(step)
         if kind in ("Skip", "Take") and can_number(step.ex_iterable):
-            holdout = Holdout(FirstRows(step.ex_iterable, max(0, step.n)), keeps=kind == "Take")
+            holdout = CountedRows(FirstRows(step.ex_iterable, max(0, step.n)), keeps=kind == "Take")
             if held_out := _with_holdout(replace(self, shuffled=False).node(step.ex_iterable), holdout):
                 return held_out
         is_random = any(kind_of(each) in _RANDOM for each in tree.all_steps(step))
         if kind in ("Skip", "Take") and not is_random:
-            skip, stop = (max(0, step.n), None) if kind == "Skip" else (0, max(0, step.n))
-            return FileOrder(replace(self, shuffled=False).node(step.ex_iterable), _cause(step), skip, stop)
+            parent = replace(self, shuffled=False).node(step.ex_iterable)
+            return Slice(parent, max(0, step.n), takes=kind == "Take", keeps_epoch=True)
         if kind in ("Mapped", "Filtered") and step.with_indices and not (is_random or self.shuffled or step.batched):
             return FileOrder(_function_stage(step, self.node(step.ex_iterable)), _cause(step))
         return self._left_to_datasets(step)
@@ -198,7 +215,7 @@ def _function_stage(step: Step, parent: AnyNode) -> AnyNode:
         fn_kwargs=step.fn_kwargs,
         kind=step.formatting and step.formatting.format_type,
     )
-    return Transform(parent, call)
+    return Transform(parent, call, may_number_by_origin=False)
 
 
 def _with_holdout(node: AnyNode, holdout: Holdout) -> AnyNode | None:

@@ -14,7 +14,7 @@ from shardmark.checkpoint.encoding import dump_state
 from shardmark.checkpoint.state import State
 from shardmark.dataset import StatefulIterableDataset, as_recipe, checked_lanes
 from shardmark.distributed.ranks import find_rank, given_rank
-from shardmark.errors import agreed, whole_number
+from shardmark.errors import DataError, agreed, whole_number
 from shardmark.loader.accelerated import AcceleratedLoader, rank_of
 from shardmark.loader.adapter import LoaderAdapter
 from shardmark.loader.foreign import ForeignAdapter
@@ -22,6 +22,7 @@ from shardmark.loader.indexed import IndexedAdapter, sampler_rank, warn_of_own_g
 from shardmark.loader.lightning_hooks import TrainingBatches, UnknownLightningError, calling_fit_loop
 from shardmark.loader.pinning import pinned
 from shardmark.loader.streams import StreamAdapter
+from shardmark.pipeline.forking import needs_this_process
 from shardmark.pipeline.origins import Origin
 from shardmark.planning.change import ChangeReport
 from shardmark.planning.in_use import without_finished_passes
@@ -29,6 +30,7 @@ from shardmark.reports import explain
 from shardmark.runtime.adapter import Settings, Step
 from shardmark.runtime.collate import Collator
 from shardmark.runtime.failure import Failure
+from shardmark.runtime.jobs import InlineExecutor
 from shardmark.runtime.loop import Hooks, Loop
 from shardmark.runtime.progress import Objects
 
@@ -262,7 +264,12 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         adapter = self._adapter()
         state = self._upcoming(self._loop.is_running)
         adapter.prepare(state)
-        step = self._loop.peek(adapter, state, adapter.peek_executor(state, self._loop.reports))
+        try:
+            step = self._loop.peek(adapter, state.copy(), adapter.peek_executor(state, self._loop.reports))
+        except DataError as error:
+            if not needs_this_process(error) or self.num_workers:
+                raise
+            step = self._loop.peek(adapter, state, InlineExecutor(adapter.work))
         if step is None:
             raise IndexError(f"Epoch {state.epoch} has no batch {state.step}.")
         return self._to_device(step.batch)

@@ -15,6 +15,7 @@ from shardmark.errors import StateMismatchError
 from shardmark.order.sequence import samples_before, walk
 from shardmark.order.topology import LANES_PER_RANK
 from shardmark.pipeline.node import AnyNode
+from shardmark.planning.planner import Cluster
 from shardmark.planning.resuming import resume_strictly
 from shardmark.reports.memory import MemoryPlan
 from shardmark.runtime.adapter import DatasetAdapter, Iteration, Settings, Step
@@ -36,15 +37,21 @@ class Definition(NamedTuple):
 
 
 class RecipeAdapter(DatasetAdapter):
-    def __init__(self, dataset: object, definition: Definition, settings: Settings) -> None:
+    """``workers`` is the number of another loader's workers that share the lanes of a rank."""
+
+    def __init__(self, dataset: object, definition: Definition, settings: Settings, workers: int = 1) -> None:
         super().__init__(dataset, settings)
         root, self._lanes, self._length = definition
-        self.work = self.recipe = Recipe(root, settings.seed, settings.collator.collate_block, bool(self._lanes))
+        self._processes = settings.rank.world_size * max(workers, settings.num_workers)
+        cluster = Cluster(lanes_are_pinned=bool(self._lanes), has_one_process=self._processes == 1)
+        self.work = self.recipe = Recipe(root, settings.seed, settings.collator.collate_block, cluster)
         self.origins = self.recipe.origins
 
     def fresh(self) -> State:
-        lanes = self._lanes or LANES_PER_RANK * self.settings.rank.world_size
-        return self.recipe.fresh(lanes, self.settings.batch_size)
+        lanes = LANES_PER_RANK * self.settings.rank.world_size
+        if self._processes == 1 and not self._lanes and self.recipe.is_large_and_unshuffled:
+            lanes = 1
+        return self.recipe.fresh(self._lanes or lanes, self.settings.batch_size)
 
     def fresh_after(self, saved: State) -> State:
         """The same, but on the lanes of a saved state unless the user has pinned others."""
@@ -80,8 +87,10 @@ class RecipeAdapter(DatasetAdapter):
                 reports.warn_once(
                     f"{f'Source {name!r}' if name else 'The stream'} has only empty files, and so no rows."
                 )
-        for message in filter(None, (node.warning_at_start() for _, node in self.recipe.root.nodes())):
-            reports.warn_once(message)
+        for _, node in self.recipe.root.nodes():
+            if_repeated = node.warning_if_repeated(self._processes, self.recipe.root.endless)
+            for message in filter(None, (node.warning_at_start(), if_repeated)):
+                reports.warn_once(message)
 
     def warn_at_end(self, state: State, reports: Reports) -> None:
         """Of what the plan could not prevent, or was not allowed to."""
@@ -104,9 +113,9 @@ class SampleAdapter(RecipeAdapter):
     """Each step is one sample, from the lanes of this rank and this worker of another loader. It talks to nobody."""
 
     def __init__(self, definition: Definition, settings: Settings, worker: RankAndSize) -> None:
-        super().__init__(None, definition, settings)
         rank, world_size, _ = settings.rank
         worker_id, num_workers = worker
+        super().__init__(None, definition, settings, num_workers)
         self._part = rank + world_size * worker_id
         self._parts = world_size * num_workers
 

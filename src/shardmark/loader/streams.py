@@ -1,8 +1,11 @@
 """The adapter of our own recipes. It decides which lanes a rank reads, and warns where that will be slow."""
 
+import copy
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
+from multiprocessing import get_context
 from typing import Any
 
 import msgspec
@@ -16,16 +19,35 @@ from shardmark.order.sequence import PieceQueue, walk
 from shardmark.order.topology import Topology, divisors
 from shardmark.planning.change import ChangeReport, in_new_runs
 from shardmark.planning.resuming import resume_changed
+from shardmark.planning.shapes import may_give_other_rows
 from shardmark.reports import explain
 from shardmark.runtime.adapter import Gather, Iteration, Step
 from shardmark.runtime.delivery import Delivery, Ending
+from shardmark.runtime.jobs import Executor
+from shardmark.runtime.notices import Reports
 from shardmark.runtime.recipe import Recipe
 from shardmark.runtime.runs import RunBuffer
+from shardmark.runtime.workers import WorkerPool
 
 _NOTABLE_REPEATS = 1.25
 
 
 class StreamAdapter(RecipeAdapter, LoaderAdapter):
+    _copy_for_peek: Executor | None = None
+
+    def peek_executor(self, state: State, reports: Reports) -> Executor:
+        """Functions run in a copy of this process, or one that remembers rows would take them for delivered."""
+        if not self.recipe.root.runs_user_code():
+            return super().peek_executor(state, reports)
+        in_one_worker = copy.copy(self)
+        context = self.settings.multiprocessing_context if self.settings.num_workers else get_context("fork")
+        init = self.settings.worker_init_fn if self.settings.num_workers else None
+        in_one_worker.settings = replace(
+            self.settings, num_workers=1, prefetch_factor=1, multiprocessing_context=context, worker_init_fn=init
+        )
+        self._copy_for_peek = WorkerPool(in_one_worker, state, reports, persistent=False)
+        return self._copy_for_peek
+
     def length(self, state: Callable[[], State]) -> int:
         return self.count_steps(self.count_samples(state), self.settings.rank.world_size)
 
@@ -47,13 +69,13 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
             self._require_all_cursors(state)
 
         batch_size = self.settings.batch_size
-        if state.run != batch_size:
+        if state.plan.batch_size != batch_size:
             report = ChangeReport((*report.changes, f"the batch size is now {batch_size}"), report.max_repeated_rows)
-        if changed.run == batch_size:
+        if changed.plan.batch_size == batch_size:
             return changed, report
         if not changed.position:
             return self.fresh_after(state).at_start(state.epoch), report
-        return in_new_runs(changed, batch_size), report
+        return in_new_runs(changed, changed.plan.with_batch_size(batch_size, changed.plan.runs_in_batch)), report
 
     def _require_all_cursors(self, state: State) -> None:
         """Without a group, ranks that read only their own lanes would each make another plan."""
@@ -83,11 +105,11 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
 
     def _has_same_functions(self, gather: Gather, state: State) -> bool:
         """The ranks of a group share the lanes out for this."""
-        if not state.position or not self.recipe.may_give_other_rows:
+        if not state.position or not may_give_other_rows(state.plan.tree):
             return True
         rank, world_size, group = self.settings.rank
         lanes = range(rank, state.lanes, world_size) if group else range(state.lanes)
-        checker = Recipe(self.recipe.described, self.recipe.seed, None, self.recipe.lanes_are_pinned)
+        checker = Recipe(self.recipe.described, self.recipe.seed, None, self.recipe.cluster)
         return all(gather(checker.passes_checks(state, lanes)))
 
     def _could_change(self, saved: Mapping[str, Any]) -> bool:
@@ -114,7 +136,8 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
 
         iteration.owned_lanes = [lane for lane in counts if topology.owner(lane) == rank]
         batches_are_runs = self.settings.batch_size == state.run and (state.position - state.shift) % state.run == 0
-        runs = RunBuffer(iteration.executor, state, counts, iteration.reports, self.recipe.policies, batches_are_runs)
+        collates = batches_are_runs and iteration.executor is not self._copy_for_peek
+        runs = RunBuffer(iteration.executor, state, counts, iteration.reports, self.recipe.policies, collates)
         steps = Delivery(iteration, runs, topology, rank, self.settings).steps(self._ending(has_peers))
         yield from self._length.checked(steps, self.recipe, state, iteration.reports) if self._length else steps
 

@@ -6,8 +6,11 @@
 4. A shuffled lane gives each place a stretch of the time from 0 to 1, so that several are open at any moment.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from functools import cache
+from itertools import pairwise
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -17,6 +20,7 @@ from numpy.typing import NDArray
 from shardmark.order.deal import Span, ranks_by_low_bits
 from shardmark.order.seeds import derive_seed, random_keys
 from shardmark.order.sizes import SIZES
+from shardmark.order.topology import LANES_PER_RANK
 
 _LEAST_PLACES = 10  # of a lane, for it to be a fair sample
 _MOST_PLACES_IN_A_ROW = 32
@@ -31,6 +35,7 @@ class Place(NamedTuple):
     share: tuple[float, float]  # of the span's rows
     opens: float = 0
     closes: float = 1
+    sequence: int = 0  # a lane's whole places that have the same are read one after another
 
 
 class Shuffling(NamedTuple):
@@ -46,11 +51,17 @@ class Spread(NamedTuple):
     open: int = 1  # at most so many are open at a time
 
 
-class Layout:
-    """``weights`` are the files' sizes. ``unit_bytes`` is None if a file is one unit, and ``seed`` if unshuffled.
+class Balance(NamedTuple):
+    """How the lanes' loads are evened out."""
 
-    A lane's load may be off by the fraction ``tolerance`` before a place is shared.
-    """
+    tolerance: float  # the fraction by which a load may be off before a place is shared
+    densities: Sequence[int] = ()  # of the files, if equal bytes do not make equal numbers of samples
+    shares_within_ranks: bool = False
+    least_place: int = 0  # in bytes
+
+
+class Layout:
+    """``weights`` are the files' sizes. ``unit_bytes`` is None if a file is one unit, and ``seed`` if unshuffled."""
 
     def __init__(
         self,
@@ -59,15 +70,20 @@ class Layout:
         lanes: int,
         spread: Spread,
         seed: int | None,
-        tolerance: float,
+        balance: Balance,
     ) -> None:
         self._spread = spread
         self._seed = seed
+        self._is_weighed = bool(balance.densities)
         sizes = np.asarray(weights, dtype=np.int64)
         self._units = (
             np.ones_like(sizes) if unit_bytes is None else np.maximum(1, np.rint(sizes / unit_bytes)).astype(int)
         )
-        place_bytes = _place_bytes(max(1, int(sizes.sum())) / lanes, spread.cuts)
+        lane_bytes = max(1, int(sizes.sum())) / lanes
+        if balance.densities and sizes.any():  # from here on, a byte stands for the same number of samples in all files
+            samples = sizes * np.asarray(balance.densities, dtype=float)
+            sizes = np.ceil(samples * (sizes.sum() / samples.sum())).astype(np.int64)
+        place_bytes = max(_place_bytes(lane_bytes, spread.cuts), min(balance.least_place, lane_bytes))
         self._cuts = np.where(sizes > 0, np.clip(np.ceil(sizes / place_bytes - _SLACK), 1, self._units), 0).astype(int)
 
         self._files = np.repeat(np.arange(len(sizes)), self._cuts)
@@ -76,10 +92,11 @@ class Layout:
         self._weights: NDArray[Any] = sizes[self._files] * ((stop_units - first_units) / self._units[self._files])
 
         self._line = _in_columns(len(self._files), lanes, seed)  # all places end to end, lane after lane
-        self._edges = _even_edges(self._weights[self._line], lanes, tolerance)
-        shares_places = any(edge.fraction for edge in self._edges)
-        # Lanes that share a place should be in one process, which reads it once. Those are equal in their low bits.
-        self._turn_of = ranks_by_low_bits(lanes) if shares_places else range(lanes)
+        together = math.gcd(lanes, LANES_PER_RANK) if balance.shares_within_ranks else 1
+        self._edges = _even_edges(self._weights[self._line], lanes, balance.tolerance, together)
+        self._turn_of: Mapping[int, int] | range = range(lanes)
+        if any(edge.fraction for edge in self._edges):  # lanes that share a place should be in one process
+            self._turn_of = _turns_by_rank(lanes) if balance.shares_within_ranks else ranks_by_low_bits(lanes)
 
     def places(self, lane: int) -> list[Place]:
         """In the order in which they open."""
@@ -122,17 +139,21 @@ class Layout:
         whole = [place for place in places if place.share == EVERY_ROW]
         timed = [self._in_step(place) for place in places if place.share != EVERY_ROW]
         if len(whole) <= self._spread.open:
+            whole = [place._replace(sequence=number) for number, place in enumerate(whole)]
             return sorted(whole + timed, key=lambda place: (place.opens, place.number))
         weights = self._weights[[place.number for place in whole]]
-        middles = np.cumsum(weights) - weights / 2
-        rows = (middles * self._spread.open / weights.sum()).astype(int)
+        # Whole files of long rows weigh little. By weight, all of them would be read in one short stretch of the pass.
+        widths = np.ones_like(weights) if self._is_weighed else weights
+        middles = np.cumsum(widths) - widths / 2
+        rows = (middles * self._spread.open / widths.sum()).astype(int)
         keys = random_keys(len(whole), seed)
         for row in np.unique(rows):
             members = np.flatnonzero(rows == row)
             members = members[np.argsort(keys[members])]
             ends = np.cumsum(weights[members])
             times = [0.0, *(ends / ends[-1]).tolist()]
-            timed += [whole[i]._replace(opens=times[n], closes=times[n + 1]) for n, i in enumerate(members)]
+            for turn, member in enumerate(members):
+                timed.append(whole[member]._replace(opens=times[turn], closes=times[turn + 1], sequence=int(row)))
         return sorted(timed, key=lambda place: (place.opens, place.number))
 
 
@@ -159,18 +180,34 @@ class _Edge(NamedTuple):
     fraction: float = 0
 
 
-def _even_edges(weights: NDArray[Any], lanes: int, tolerance: float) -> list[_Edge]:
+@cache
+def _turns_by_rank(lanes: int) -> dict[int, int]:
+    """Lane ``i`` is on rank ``i % ranks``. This puts a rank's lanes side by side, also on half as many ranks."""
+    powers_of_two = lanes & -lanes
+    odd_factor, turn_of = lanes // powers_of_two, ranks_by_low_bits(powers_of_two)
+    return {lane: lane % odd_factor * powers_of_two + turn_of[lane // odd_factor] for lane in range(lanes)}
+
+
+def _even_edges(weights: NDArray[Any], lanes: int, tolerance: float, together: int) -> list[_Edge]:
+    """So many lanes are ``together`` on a rank. Ranks are evened out first, so that few places lie on two."""
+    if not len(weights):
+        return [_Edge(0)] * (lanes + 1)
     starts = np.concatenate([[0], np.cumsum(weights)])
-    total, offset = float(starts[-1]), 0.0
-    edges = [_Edge(0)]
-    for lanes_left in range(lanes, 1, -1) if len(weights) else ():
-        load = (total - offset) / lanes_left
-        offset += load
-        place = int(np.searchsorted(starts, offset, side="right")) - 1
-        nearest = place + int(offset - starts[place] > weights[place] / 2)
-        if abs(starts[nearest] - offset) <= tolerance * load:
-            offset = float(starts[nearest])
-            edges.append(_Edge(nearest))
-        else:
-            edges.append(_Edge(place, float((offset - starts[place]) / weights[place])))
-    return edges + [_Edge(len(weights))] * (lanes + 1 - len(edges))
+    of_ranks = _even_offsets(starts, 0.0, float(starts[-1]), lanes // together, tolerance)
+    offsets = [each for pair in pairwise(of_ranks) for each in _even_offsets(starts, *pair, together, tolerance)[:-1]]
+    places = np.searchsorted(starts, offsets, side="right") - 1
+    fractions = (offsets - starts[places]) / np.append(weights, 1)[places]
+    return [*map(_Edge, places.tolist(), fractions.tolist()), _Edge(len(weights))]
+
+
+def _even_offsets(starts: NDArray[Any], low: float, high: float, parts: int, tolerance: float) -> list[float]:
+    """The edges of so many like parts between two offsets. One that is near the start of a place is moved there."""
+    offsets = [low]
+    for parts_left in range(parts, 1, -1):
+        load = (high - offsets[-1]) / parts_left
+        offset = offsets[-1] + load
+        place = min(int(np.searchsorted(starts, offset, side="right")), len(starts) - 1) - 1
+        nearest = float(starts[place + int(offset - starts[place] > (starts[place + 1] - starts[place]) / 2)])
+        is_near = abs(nearest - offset) <= tolerance * load and offsets[-1] <= nearest <= high
+        offsets.append(nearest if is_near else offset)
+    return [*offsets, high]

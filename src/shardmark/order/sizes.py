@@ -62,6 +62,11 @@ class Sizes:
         return 8 * self.megabyte
 
     @property
+    def counted_source(self) -> int:
+        """The rows of a source of up to this size are counted before the first batch, if a function needs indices."""
+        return 1024 * self.megabyte
+
+    @property
     def shuffled_block(self) -> int:
         """A shuffle gives out its window in blocks of this size, so that it never holds a second copy of all of it."""
         return self.megabyte

@@ -23,6 +23,11 @@ def largest_divisor(lanes: int, limit: float) -> int:
     return max(each for each in divisors(lanes) if each <= max(1, limit))
 
 
+def short_run(batch_size: int, lanes: int) -> int:
+    """The longest run with which a batch draws on so many lanes of a rank, and ends with a run."""
+    return largest_divisor(batch_size, batch_size / min(lanes, LANES_PER_RANK))
+
+
 def batches_in_order(step: Sequence[Piece], world_size: int, batch_size: int) -> list[list[Piece]]:
     """Give each rank the next batch. On several ranks, a short step is filled up at its end with repeats."""
     if world_size == 1:

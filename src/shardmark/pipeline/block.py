@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import pyarrow as pa
@@ -89,6 +89,11 @@ class Block:
         order = indices.tolist()
         data = [self.data[i] for i in order] if isinstance(self.data, list) else _take(self.data, indices, nbytes)
         return Block(data, [self.tags[i] for i in order], self.skips, self.features, self.decode)
+
+
+def codes_of(block: Block) -> list[int]:
+    """The tags of a block that comes straight from a reader, and so has no traces."""
+    return cast(list[int], block.tags)
 
 
 def no_rows(*skips: Skip) -> Block:

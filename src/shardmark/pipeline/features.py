@@ -3,10 +3,11 @@
 A value's cast never depends on its neighbours, so it is the same wherever reading began.
 """
 
+import copy
 import json
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
@@ -27,25 +28,48 @@ _PYTHON_TYPES = {"string": str, "large_string": str, "int64": int, "float64": fl
 class Caster:
     """Casts columns to the given features, and drops the columns whose names ``wants`` refuses.
 
-    A column that the features have and the data lacks is filled with None.
+    A column that the features have and the data lacks is filled with None. One that only the data has is dropped,
+    unless it ``keeps_others``.
     """
 
-    def __init__(self, features: Mapping[str, Any], wants: Callable[[str], bool] = lambda name: True) -> None:
+    def __init__(
+        self, features: Mapping[str, Any], wants: Callable[[str], bool] = lambda name: True, keeps_others: bool = False
+    ) -> None:
+        self._declared = set(features)
+        self._wants = wants
+        self._keeps_others = keeps_others
         self.features = Features({name: feature for name, feature in features.items() if wants(name)})
         self._types = {field.name: field.type for field in self.features.type}
         self._unknown = {name for name, arrow_type in self._types.items() if _is_unknown(arrow_type)}
         self._with_json = {name for name, arrow_type in self._types.items() if _holds_json(arrow_type)}
 
+    def keeping_others(self, wants: Callable[[str], bool]) -> "Caster":
+        """A copy, which is quicker to make than a new one."""
+        caster = copy.copy(self)
+        caster._wants, caster._keeps_others = wants, True
+        return caster
+
+    def others_among(self, names: Iterable[str]) -> list[str]:
+        """Those that are kept although the features lack them."""
+        return [name for name in names if self._keeps_others and name not in self._declared and self._wants(name)]
+
     def table(self, table: pa.Table, left_alone: Collection[str] = ()) -> pa.Table:
-        if not self._types:
-            return table.select([])
         present = table.column_names
+        others = self.others_among(present)
+        if not self._types:
+            return table.select(others)
         stored = {name: table[name] if name in present else pa.nulls(len(table)) for name in self._types}
-        return pa.table(
-            {name: each if name in left_alone else self._cast_array(name, each) for name, each in stored.items()}
-        )
+        cast = {name: each if name in left_alone else self._cast_array(name, each) for name, each in stored.items()}
+        return pa.table(cast | {name: table[name] for name in others})
 
     def rows(self, rows: list[Row]) -> list[Row]:
+        cast = self._declared_fields(rows)
+        if cast is not rows and self._keeps_others and self.others_among(set().union(*rows)):
+            for row, given in zip(cast, rows):
+                row.update((name, given[name]) for name in self.others_among(given))
+        return cast
+
+    def _declared_fields(self, rows: list[Row]) -> list[Row]:
         names = list(self._types)
         if not names:
             return [{} for _ in rows]
@@ -88,7 +112,8 @@ def as_table(data: Data, caster: Caster | None = None) -> pa.Table:
         return data
     if caster is None:
         return pa.Table.from_pylist(cast_to_python_objects(data, only_1d_for_numpy=True))
-    columns = {name: _as_array([row.get(name) for row in data]) for name in caster.features}
+    names = [*caster.features, *caster.others_among(dict.fromkeys(chain.from_iterable(data)))]
+    columns = {name: _as_array([row.get(name) for row in data]) for name in names}
     return caster.table(pa.table(columns))
 
 

@@ -20,8 +20,8 @@ from shardmark.checkpoint.state import Fingerprint, State
 from shardmark.order.draws import Schedule
 from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import FaultPolicy, Gauge, Lane
-from shardmark.pipeline.needs import Look, Needs, Size
-from shardmark.pipeline.stream import RowStream
+from shardmark.pipeline.needs import Counting, Look, Needs, Size
+from shardmark.pipeline.stream import TICKS, RowStream
 
 C = TypeVar("C")
 Blocks = Iterator[tuple[Block, C]]
@@ -32,6 +32,8 @@ class Node(ABC, Generic[C]):
 
     cursor_type: Any  # ``C`` again, for validation
     policy: FaultPolicy
+    label = ""
+    declared_features: Mapping[str, Any] | None = None  # those of the stream of datasets that ends with this node
     endless = False
 
     kind = Kind.REORDERS
@@ -46,12 +48,22 @@ class Node(ABC, Generic[C]):
     """Whether it does better on the rows of a team as a whole, and so comes before they are dealt to lanes."""
     tells_time = False
     """Whether ``time_of`` says how far it is. A shuffled concatenation needs that of all nodes below it."""
+    has_long_blocks = False
+    """Whether one of its blocks can take up so much of a pass that the time of a row within it matters."""
     passes: int | None = None
     """The number of passes that it makes over its input, if it repeats that."""
     makes_batches = False
     """Whether its rows are tensors that are ready for a model, which a trainer must not prepare again."""
     tokens_a_row: int | None = None
     """The length of its rows, if it makes them all of one length."""
+    mixes_rows = False
+    """Whether its order is meant to be a random one, and not that of the files."""
+    keeps_neighbours = False
+    """Whether rows that follow each other in an input still do so in its output, but for those that it leaves out."""
+    gives_rows_once = False
+    """Whether an input row comes out at most once, whichever others there are. ``skip`` can then go by origin."""
+    remedy = ""
+    """What users can do if it makes several processes read the same large data."""
 
     # Running
 
@@ -65,7 +77,10 @@ class Node(ABC, Generic[C]):
 
     def stream(self, lane: Lane, bookmark: Bookmark = START) -> RowStream:
         lane = replace(lane, gauge=Gauge())
-        return RowStream(self.resume(lane, bookmark.cursor), self.policy, bookmark, self.calls_functions(), lane.gauge)
+        rows = RowStream(self.resume(lane, bookmark.cursor), self.policy, bookmark, self.calls_functions(), lane.gauge)
+        if lane.needs_time and any(node.has_long_blocks for _, node in self.nodes()):
+            rows.time_of = self.time_of
+        return rows
 
     def input_cursors(self, cursor: C) -> list[tuple["AnyNode", object]]:
         """The inputs' cursors within this node's."""
@@ -82,6 +97,9 @@ class Node(ABC, Generic[C]):
         cursor: C | None = parse_cursor(self.cursor_type, saved)
         inner = [] if cursor is None else self.input_cursors(cursor)
         return max((node.time_of(each) for node, each in inner), default=0.0)
+
+    def time_at(self, bookmark: Bookmark) -> float:
+        return bookmark.time / TICKS or self.time_of(bookmark.cursor)
 
     # The tree
 
@@ -120,6 +138,11 @@ class Node(ABC, Generic[C]):
         """Whether it gives as many rows as its inputs do."""
         return False
 
+    @property
+    def passes_order_on(self) -> bool:
+        """Whether it gives each row for one, and so keeps the order even if its input's rows are dealt to lanes."""
+        return False
+
     def count_rows(self, input_rows: int) -> int | None:
         """Given those of all its inputs. None if only a pass over the data can tell."""
         return input_rows if self.keeps_count else None
@@ -127,6 +150,19 @@ class Node(ABC, Generic[C]):
     def calls_functions(self) -> bool:
         """Whether its rows depend on a function of the user's, which may have been edited since a state was saved."""
         return any(node.calls_functions() for node in self.inputs().values())
+
+    def runs_user_code(self) -> bool:
+        """Whether opening it runs a function or a generator of the user's, which may remember what it has seen."""
+        return self.calls_functions() or any(node.runs_user_code() for node in self.inputs().values())
+
+    @property
+    def features(self) -> Mapping[str, Any] | None:
+        """The types of its columns, or None if only running it would tell."""
+        return self.declared_features or self.derive_features()
+
+    def derive_features(self) -> Mapping[str, Any] | None:
+        """The same, from those of its inputs."""
+        return None
 
     def mixture_weights(self) -> Schedule | None:
         """Those of the mixture on its main line, which a resume may change."""
@@ -142,13 +178,22 @@ class Node(ABC, Generic[C]):
         """The tree that is planned in place of this one. No look at the data may change its shape."""
         return self.with_inputs({name: node.simplified() for name, node in self.inputs().items()})
 
+    def without_counting(self, counting: Counting) -> "AnyNode":
+        """The simplified tree, in which the stages that count rows go by the rows' origins wherever they can."""
+        return self.with_inputs({name: node.without_counting(counting) for name, node in self.inputs().items()})
+
+    def with_sources(self, sources: Mapping[str, "AnyNode"], name: str = "") -> "AnyNode":
+        """A copy that reads from other sources, which are given by branch."""
+        inputs = {label: node.with_sources(sources, branch_name(name, label)) for label, node in self.inputs().items()}
+        return self.with_inputs(inputs) if inputs else sources[name]
+
     def is_needless(self, needs: Needs) -> bool:
         """Whether it can be left out, given what is needed of it."""
         return False
 
     def input_needs(self, needs: Needs) -> Needs:
         """What it needs of its inputs, given what is needed of it."""
-        return replace(needs, feeds_shuffle=False, feeds_samples=False)
+        return needs.regrouped()
 
     def estimate(self, inputs: Size) -> Size:
         """About how much it gives, from how much its inputs do. It had better err on the low side."""
@@ -172,6 +217,10 @@ class Node(ABC, Generic[C]):
 
     # Reports
 
+    def describe(self) -> list[str]:
+        """For a ``repr``: the steps up to this one. It looks at no file."""
+        return [self.label]
+
     def explained(self) -> Mapping[str, str]:
         """What ``explain`` says of it beyond its label, by heading."""
         return {}
@@ -181,6 +230,10 @@ class Node(ABC, Generic[C]):
         return {}
 
     def warning_at_start(self) -> str | None:
+        return None
+
+    def warning_if_repeated(self, processes: int, is_endless: bool) -> str | None:
+        """Given the number of processes that read the lanes of all ranks, and whether the whole recipe is endless."""
         return None
 
     def warning_at_end(self, state: State) -> str | None:

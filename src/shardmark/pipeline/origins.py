@@ -38,11 +38,15 @@ class Address(NamedTuple):
     row: int
 
 
-CODE_BYTES = len(Address._fields) * FIELD_BITS // 8
+PLACE_SHIFT = len(Address._fields) * FIELD_BITS
+"""For a batched function, the bits from here up tell apart the places of a lane, whose rows are not neighbours."""
+CODE_BYTES = (PLACE_SHIFT + 2 * FIELD_BITS) // 8
 PASS_SHIFT = 3 * FIELD_BITS
 """Codes that are equal above this bit come from one pass of one source."""
 WITHIN_SOURCE = 1 << 4 * FIELD_BITS
 """A code modulo this lacks only the number of its source."""
+WITHIN_PASS = 1 << PASS_SHIFT
+WITHIN_FILE = 1 << 2 * FIELD_BITS
 
 
 def encode(address: Address) -> int:
@@ -59,7 +63,7 @@ def decode(code: int) -> Address:
 
 def source_and_pass(shifted_code: int) -> tuple[int, int]:
     """The fields of ``code >> PASS_SHIFT``."""
-    return divmod(shifted_code, _FIELD)
+    return divmod(shifted_code % _FIELD**2, _FIELD)
 
 
 Credit = tuple[int, int, int]
@@ -101,6 +105,11 @@ def first_code(tag: Tag) -> int | None:
     if isinstance(tag, int):
         return tag
     return tag.codes[0] if tag.codes else None
+
+
+def place_of(tag: Tag) -> int:
+    """Rows for which this is equal are consecutive, if their source was asked to keep them so."""
+    return (first_code(tag) or 0) >> PASS_SHIFT
 
 
 class OriginLookup(Protocol):

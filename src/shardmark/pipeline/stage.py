@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -36,6 +36,9 @@ class SingleInput(Node[C]):
             lines[""] = [*lines[""], self.label]
         return lines
 
+    def describe(self) -> list[str]:
+        return [*self.parent.describe(), *filter(None, [self.label])]
+
     def inputs(self) -> dict[str, AnyNode]:
         return {"": self.parent}
 
@@ -57,12 +60,36 @@ class SingleInput(Node[C]):
         return self.kind is Kind.ONE_FOR_ONE
 
     @property
+    def passes_order_on(self) -> bool:
+        return self.ignores_positions and not self.skips_rows
+
+    @property
+    def keeps_neighbours(self) -> bool:  # type: ignore[override]
+        return self.kind in (Kind.ONE_FOR_ONE, Kind.FILTERS)
+
+    @property
+    def gives_rows_once(self) -> bool:  # type: ignore[override]
+        return self.kind is not Kind.REGROUPS and not self.needs_file_order
+
+    @property
     def comes_after_repeat(self) -> bool:
         """Whether a ``repeat`` that follows it in the recipe is to run before it."""
         return self.ignores_positions
 
     def input_needs(self, needs: Needs) -> Needs:
-        return replace(needs, feeds_shuffle=False, feeds_samples=needs.feeds_samples and self.ignores_positions)
+        if not self.keeps_neighbours:
+            return needs.regrouped()
+        return replace(
+            needs,
+            feeds_shuffle=False,
+            feeds_samples=needs.feeds_samples and self.ignores_positions,
+            needs_file_order=needs.needs_file_order and self.ignores_positions,
+            filter=needs.filter or (self if needs.batch_rows and self.kind is Kind.FILTERS else None),
+            is_filtered=needs.is_filtered or self.kind is Kind.FILTERS,
+        )
+
+    def derive_features(self) -> Mapping[str, Any] | None:
+        return self.parent.features if self.kind in (Kind.FILTERS, Kind.REORDERS) else None
 
 
 class StageCursor(Cursor, frozen=True):
@@ -157,6 +184,10 @@ class Stage(SingleInput[S]):
     def input_cursors(self, cursor: S) -> list[tuple[AnyNode, object]]:
         return [(self.parent, cursor.input.cursor)]
 
+    def time_of(self, saved: object) -> float:
+        cursor = parse_cursor(self.cursor_type, saved)
+        return self.parent.time_at(cursor.input) if cursor else 0.0
+
     @property
     def keeps_count(self) -> bool:
         return self.kind in (Kind.ONE_FOR_ONE, Kind.REORDERS) and not self.skips_rows
@@ -176,6 +207,7 @@ class Stage(SingleInput[S]):
             self.most_rows_in_one,
             needs_file_order=self.needs_file_order,
             is_left_out=self.is_needless(needs),
+            skips_rows=self.skips_rows,
         )
 
     def fits(self, plan: NodePlan) -> bool:

@@ -222,7 +222,7 @@ class Builder:
     def _left_in_order_1(
         self, plan: SourcePlan, old_lanes: list[OldLane], todays: Source, files: list[int], branch: str
     ) -> list[Leftover]:
-        source = todays.without_files(numbers_in(plan.added_since))
+        source = (todays.before_skips or todays).without_files(numbers_in(plan.added_since))
         self.prepare(branch, source, plan)
         as_dealt, lane = OrderOneSource(source, plan, files), replace(self.lane_for(branch, source), key=(self._epoch,))
         return [each for old in old_lanes for each in as_dealt.left_by(as_old_lane(lane, old), old.bookmark)]
@@ -230,7 +230,8 @@ class Builder:
 
 def _as_planned(todays: Source, plan: SourcePlan) -> Source:
     """Today's source with the files and the reader that a plan was made for."""
-    source = todays.without_files(numbers_in(plan.added_since))
+    source = todays if plan.held_out else todays.before_skips or todays  # a migrated plan's skip went by lanes
+    source = source.without_files(numbers_in(plan.added_since))
     return source.read_by(plan.reader) if plan.reader else source
 
 

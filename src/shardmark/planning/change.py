@@ -17,6 +17,7 @@ from shardmark.checkpoint.plan import (
     MixturePlan,
     NodePlan,
     OldLanesPlan,
+    Plan,
     SourcePlan,
     StagePlan,
     UnreadPlan,
@@ -73,10 +74,12 @@ NO_CHANGE = ChangeReport((), 0)
 class Change:
     """``fresh`` is the state that today's recipe would start from, on the lanes that the run is to have.
 
-    ``tops`` are the levels from which to go down. By default they are those of the saved plan.
+    ``tops`` are the levels from which to go down. By default they are those of the saved plan. A migration gives
+    others, and then rows may be held out and numbered anew.
     """
 
     def __init__(self, saved: State, fresh: State, planner: Planner, tops: list[Level] | None = None) -> None:
+        self._mends_faults = tops is not None
         self._saved = saved
         self._fresh = fresh
         self._planner = planner
@@ -108,7 +111,7 @@ class Change:
         state.plan = replace(state.plan, tree=reweighting.apply(added_inputs))
         state.last_change = replace(state.last_change or LastChange(0), position=state.position)
         state.cursors = {lane: _without_notes_from(state.position, each) for lane, each in state.cursors.items()}
-        return in_new_runs(state, state.run) if state.ends else state  # the lanes may now end elsewhere
+        return in_new_runs(state, state.plan) if state.ends else state  # the lanes may now end elsewhere
 
     def restarted(self, functions_are_same: bool = True) -> tuple[State, int]:
         """The state of a fresh plan that starts on what is left, and a bound on the rows that come again."""
@@ -116,21 +119,22 @@ class Change:
         tops = list(map(self._as_of_today, self._tops))
         levels = [level for top in tops for level in all_levels(top, self._notes)]
         sources = {match.branch: match.source for match in self._matches.values()}
-        restart = Restart(levels, sources, saved.lanes == fresh.lanes, functions_are_same)
-        tree = self._planner.plan(fresh.lanes, fresh.run)
+        restart = Restart(levels, sources, saved.lanes == fresh.lanes, functions_are_same, self._mends_faults)
+        plan = self._planner.completed(fresh.plan)
+        tree = plan.tree
+        assert tree
         if mixture := main_mixture(tree):
             tree = weights.with_main_mixture(tree, drawn_before=self._count_drawn(mixture, levels))
         tree = restart.join(tree, fresh.lanes)
         parked = self._parked(tops, levels, sources)
 
         state = self._with_todays_recipe(replace(saved, known=saved.position, ends={}, dropped={}))
-        state.plan = replace(
-            state.plan, lanes=fresh.lanes, run=fresh.run, tree=tree, began_at=saved.position, parked=parked
-        )
+        in_order_1 = state.plan.began_in_order_1
+        state.plan = replace(plan, tree=tree, began_at=saved.position, parked=parked, began_in_order_1=in_order_1)
         first_lane = _next_lane(saved) if saved.lanes == fresh.lanes else 0
-        state.cursors = dict(enumerate(self._first_cursors(first_lane)))
+        state.cursors = dict(enumerate(self._first_cursors(first_lane, plan.run)))
         origin = digest(msgspec.json.encode(state.plan).decode())
-        state.last_change = LastChange(saved.position, saved.position - first_lane * fresh.run, True, origin)
+        state.last_change = LastChange(saved.position, saved.position - first_lane * plan.run, True, origin)
         return state, self._at_most_delivered(restart.rows_again)
 
     def lines(self) -> tuple[str, ...]:
@@ -162,8 +166,12 @@ class Change:
         matching.check_matches(matches, self._saved, self._fresh)
         for old in {each.branch: each for each in reversed(self._old_sources)}.values():
             match = matches.get(old.branch)
-            if match and (old.extent or old.held_out or match.source.holdouts):
+            if match and self._mends_faults and match.source.before_skips:  # the old skip went by lanes
+                builder.prepare(match.branch, match.source.before_skips, old)
+            elif match and (old.extent or old.held_out or match.source.holdouts):
                 matching.check_same_rows_held_out(match, old, builder)
+            if match:
+                matching.check_same_indices(match, old)
         return matches
 
     def _read_notes(self) -> Notes:
@@ -235,9 +243,9 @@ class Change:
                 parked[outermost(branches[0])] = as_old_lanes(level)
         return parked
 
-    def _first_cursors(self, first_lane: int) -> list[LaneCursor]:
+    def _first_cursors(self, first_lane: int, run: int) -> list[LaneCursor]:
         """They point at the start of the fresh plan, and take over the old lanes' totals and progress."""
-        lanes, run = self._fresh.lanes, self._fresh.run
+        lanes = self._fresh.lanes
         done = {"": round(self._saved.progress().get("", 0) / lanes, 9)}
         cursors = [LaneCursor(run * (lane < first_lane), None, {}, {}, done) for lane in range(lanes)]
         for lane, old in self._saved.cursors.items():
@@ -260,13 +268,13 @@ class Change:
         return math.ceil(min(rows + sum(each.skipped_rows for each in totals), delivered))
 
 
-def in_new_runs(state: State, run: int) -> State:
-    """The same lanes with the same cursors, which from here on take turns with runs of this length.
+def in_new_runs(state: State, plan: Plan) -> State:
+    """The same lanes with the same cursors, which from here on take turns with the run length of this plan.
 
     The lanes' samples are numbered anew, as if one turn had reached the lane that is next. Lanes find their ends again.
     """
     _require_known_position(state)
-    first_lane = _next_lane(state)
+    first_lane, run = _next_lane(state), plan.run
     gained = [run * (lane < first_lane) - count for lane, count in state.lane_counts().items()]
     cursors = [state.cursors.get(lane) or LaneCursor() for lane in range(state.lanes)]
     tree = state.plan.tree
@@ -276,7 +284,7 @@ def in_new_runs(state: State, run: int) -> State:
     origin = state.last_change.digest if state.last_change else ""
     return replace(
         state,
-        plan=replace(state.plan, run=run, tree=tree),
+        plan=replace(plan, tree=tree),
         cursors={lane: replace(each, count=each.count + gained[lane]) for lane, each in enumerate(cursors)},
         ends={},
         dropped={},

@@ -3,50 +3,65 @@
 import math
 import sys
 from collections.abc import Callable
-from itertools import islice
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from shardmark.errors import DataError, FetchError
-from shardmark.formats.reader import FILE_START, FULL
-from shardmark.order.deal import Span
 from shardmark.order.layout import Shuffling
 from shardmark.order.sizes import SIZES
 from shardmark.order.topology import LANES_PER_RANK, largest_divisor
 from shardmark.pipeline.block import content_bytes
+from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.needs import Needs, Size
-from shardmark.pipeline.node import AnyNode, Blocks
+from shardmark.pipeline.node import AnyNode
+from shardmark.pipeline.stream import RowStream
 from shardmark.planning.builder import Builder
+from shardmark.planning.densities import find_densities, measure_file
 from shardmark.sources.source import Source
 
+T = TypeVar("T")
+
 MOST_OPEN_PLACES = 256  # of small data, in one process
+FEW_FILES = 256  # more are not weighed, since each takes a number in the state
+FEW_UNITS = 10  # a lane of large data that has fewer is no fair sample by itself
 
 _UNEVEN_UNITS = 64  # that a team needs to be a fair sample
 _EVEN_UNITS = 8  # the same, if all units are alike
 _PROFILED_FILES = 32
 _MOST_VARIATION = 0.1  # among units that count as alike
-_MEASURED_ROWS = 64
+_MEASURED_FILES = 16
+_TRIED_ROWS = 32
+_LEAST_SHARE = 1e-9
 _COUNTED_ROWS = 20_000
 _ENDLESS = Size(math.inf, math.inf)
 
 
-class DataLook:
-    """A ``Look`` that also takes the planner's decisions. ``open_alone`` opens a node of a branch as the only lane."""
+class ReadAlone(Protocol):
+    def __call__(self, node: AnyNode, branch: str, all_over: bool, read: Callable[[RowStream], T]) -> T:
+        """Run a node of a branch as the only lane: from its first rows on, or on rows from ``all_over`` the data."""
 
-    def __init__(
-        self, builder: Builder, open_alone: Callable[[AnyNode, str], Blocks[object]], lanes_are_pinned: bool
-    ) -> None:
+
+class DataLook:
+    """The ``Look`` of the planner. It remembers what it has found, since a recipe may be planned twice."""
+
+    def __init__(self, builder: Builder, read_alone: ReadAlone, lanes_are_pinned: bool, has_one_process: bool) -> None:
         self.lanes_are_pinned = lanes_are_pinned
+        self._has_one_process = has_one_process
         self._builder = builder
-        self._open_alone = open_alone
+        self._read_alone = read_alone
         self._branches = {id(node): name for name, node in builder.root.nodes()}
         self._source_count = len(builder.root.find(Source))
         self._sizes: dict[int, Size] = {}
+        self._measured_rows: dict[int, float] = {}
+        self._densities: dict[tuple[int, bool], tuple[int, ...]] = {}
 
     def count_teams(self, node: AnyNode, needs: Needs) -> int:
         if not isinstance(node, Source):
             return node.count_teams(self, needs)
         must_be_fair = bool(needs.shuffling) or needs.needs_equal_lanes
+        if must_be_fair and needs.is_filtered and node.has_sizes and not node.is_small:
+            return _teams_under_a_filter(node, needs)
         return _teams_for_source(node, needs.lanes, needs.shuffling) if must_be_fair else needs.lanes
 
     def count_affordable_places(self, source: Source, needs: Needs) -> int:
@@ -73,10 +88,60 @@ class DataLook:
         size = self.size(node)
         return largest_divisor(lanes, size.rows / least.rows if least.rows else size.nbytes / least.nbytes)
 
-    def try_out(self, node: AnyNode) -> Blocks[object]:
+    def fits_one_piece(self, node: AnyNode) -> bool:
+        """Whether running it as one lane costs next to nothing more than running it as many."""
+        if all(source.has_sizes for source in node.find(Source)):
+            return self.is_small(node)
+        is_read_whole_anyway = isinstance(node, Source) and self.count_files(node) == 1
+        return is_read_whole_anyway or (self._has_one_process and not self.lanes_are_pinned)
+
+    def count_units(self, node: AnyNode) -> int:
+        return sum(source.units or 0 for source in node.find(Source))
+
+    def count_files(self, node: AnyNode) -> int:
+        return min(sum(map(bool, source.weights)) for source in node.find(Source))
+
+    def count_bytes(self, node: AnyNode) -> float:
+        return _bytes_on_disk(node)
+
+    def find_densities(self, source: Source, counts_tokens: bool) -> tuple[int, ...]:
+        key = id(source), counts_tokens
+        if key not in self._densities:
+            self._densities[key] = find_densities(source, self._lane_for(source), counts_tokens)
+        return self._densities[key]
+
+    def try_out(self, node: AnyNode, read: Callable[[RowStream], T]) -> T:
         """The node may be a changed copy of one in the recipe."""
         original = node if id(node) in self._branches else node.inputs()[""]
-        return self._open_alone(node, self._branches[id(original)])
+        return self._read_alone(node, self._branches[id(original)], False, read)
+
+    def measure_rows(self, node: AnyNode, enough: float) -> float:
+        def extrapolate(rows: RowStream) -> float:
+            seen = 0
+            while seen < enough and (block := rows.next(_TRIED_ROWS)):
+                seen += len(block)
+                if seen >= _TRIED_ROWS and rows.done:  # a generator does not tell how far it is
+                    return seen / min(1, rows.done)
+            return seen
+
+        if id(node) not in self._measured_rows:
+            try:
+                self._measured_rows[id(node)] = self._read_alone(node, self._branches[id(node)], True, extrapolate)
+            except FetchError:
+                raise
+            except DataError:  # the run itself will say so, if it fails there too
+                self._measured_rows[id(node)] = enough
+        return self._measured_rows[id(node)]
+
+    def share_kept(self, node: AnyNode | None) -> float:
+        sources = node.find(Source) if node else []
+        if not node or node.endless or not all(source.has_sizes for source in sources):
+            return 1
+        rows = max(1, sum(self.size(source).rows for source in sources))
+        return min(1, max(_LEAST_SHARE, self.measure_rows(node, rows) / rows))
+
+    def _lane_for(self, source: Source) -> Lane:
+        return self._builder.lane_for(self._branches[id(source)], source)
 
     def _source_size(self, source: Source) -> Size:
         if id(source) not in self._sizes:
@@ -91,27 +156,31 @@ class DataLook:
         return self._sizes[id(source)]
 
     def _measure(self, source: Source) -> Size:
-        """From the first piece of the largest file."""
+        """From the first piece of the largest file. Few large files may differ a lot, so then of each."""
         if not source.nbytes:
             return Size(0, 0)
-        file, lane = source.largest_file, self._builder.lane_for(self._branches[id(source)], source)
-        for piece in source.pieces(lane, Span(file), FILE_START, 0):
-            if sample := piece.rows and piece.load(np.arange(0, piece.rows, -(-piece.rows // _MEASURED_ROWS))):
-                rows = piece.rows * FULL / (piece.stop - piece.start) * source.nbytes / source.weights[file]
-                return Size(rows, rows * content_bytes(sample) / max(1, len(sample)))
-        return Size(0, 0)
+        files = [source.largest_file]
+        if not source.is_small and len(source.weights) <= _MEASURED_FILES:
+            files = [file for file, weight in enumerate(source.weights) if weight and file not in source.excluded]
+        sizes = [measure_file(source, self._lane_for(source), file) for file in files]
+        measured = Size(sum(size.rows for size in sizes), sum(size.nbytes for size in sizes))
+        return measured.times(source.nbytes / max(1, sum(source.weights[file] for file in files)))
 
     def _count(self, source: Source) -> Size:
         """A stream without sizes is counted if it is short. A chain of datasets goes by the size of its files."""
         if source.reader.files:
             return Size.guess(sum(file.size for file in source.reader.files))
-        rows = nbytes = 0
-        for block, _ in islice(self.try_out(source), _COUNTED_ROWS):
-            rows += len(block)
-            nbytes += content_bytes(block)
-            if rows > _COUNTED_ROWS or nbytes > SIZES.counted_generator:
-                return _ENDLESS
-        return Size(rows, nbytes)
+        return self.try_out(source, _size_if_short)
+
+
+def _size_if_short(stream: RowStream) -> Size:
+    rows = nbytes = 0
+    while block := stream.next(max(1, stream.rows_at_hand())):
+        rows += len(block)
+        nbytes += content_bytes(block)
+        if rows > _COUNTED_ROWS or nbytes > SIZES.counted_generator:
+            return _ENDLESS
+    return Size(rows, nbytes)
 
 
 def _bytes_on_disk(node: AnyNode) -> float:
@@ -142,6 +211,14 @@ def _teams_for_source(source: Source, lanes: int, shuffling: Shuffling | None) -
         return lanes
     ranks = largest_divisor(lanes, lanes / LANES_PER_RANK)  # a rank's lanes are then all in one team
     return largest_divisor(ranks, min(fair_teams, source.nbytes / SIZES.least_team))
+
+
+def _teams_under_a_filter(source: Source, needs: Needs) -> int:
+    """No weights tell what a filter leaves of each file. So of few large ones, a rank's lanes all get rows of each."""
+    if len(source.weights) > FEW_FILES:
+        return needs.lanes
+    ranks = math.ceil(needs.all_lanes / LANES_PER_RANK)
+    return largest_divisor(needs.lanes, max(ranks, (source.units or 0) / FEW_UNITS))
 
 
 def _are_alike(values: list[float]) -> bool:

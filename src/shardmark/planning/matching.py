@@ -109,6 +109,14 @@ def check_same_rows_held_out(match: Match, old: SourcePlan, builder: Builder) ->
         )
 
 
+def check_same_indices(match: Match, old: SourcePlan) -> None:
+    if match.source.row_numbers and min(match.added, default=old.files) < old.files:
+        raise StateMismatchError(
+            "The new files sort in front of old ones, whose rows would then get other indices. "
+            "Name them so that they sort last, or add them as another source of mix()."
+        )
+
+
 def as_of_today(tree: NodePlan, matches: Matches) -> NodePlan:
     """A saved tree whose sources have today's names, and know which of today's files they lack."""
 

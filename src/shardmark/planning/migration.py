@@ -4,6 +4,7 @@ The values here are those of the release that wrote such states, and must not fo
 """
 
 import re
+from dataclasses import dataclass
 from dataclasses import replace as with_fields
 from typing import NamedTuple
 
@@ -30,11 +31,14 @@ from shardmark.checkpoint.plan import (
 from shardmark.checkpoint.state import Fingerprint, LastChange, State
 from shardmark.pipeline.needs import Needs
 from shardmark.pipeline.node import AnyNode
+from shardmark.pipeline.stage import SingleInput
 from shardmark.planning import weights
 from shardmark.planning.matching import find_added_files
-from shardmark.planning.planner import Planner, plan_with_inputs
+from shardmark.planning.planner import Decider, Planner, plan_with_inputs
+from shardmark.planning.reading import plain_plan
 from shardmark.planning.spots import Level, Notes, levels_below, top_level, undealt
 from shardmark.sources.source import Source
+from shardmark.stages.transform import Transform
 
 _STAGES = ("shuffle(", "map(", "filter(", "tokenize(", "pack(", "batch_by_length(", "repeat(", "exclude(", "seed=")
 _COLUMNS = ("select_columns(", "remove_columns(", "rename_columns(")
@@ -187,7 +191,8 @@ def _with_sources_not_begun(tree: NodePlan, state: State, planner: Planner) -> N
     return weights.with_main_mixture(tree, inputs=mixture.inputs | {name: todays.inputs[name] for name in missing})
 
 
-class _SavedDecisions(NamedTuple):
+@dataclass
+class _SavedDecisions(Decider):
     saved: OldBottom
 
     def count_teams(self, node: AnyNode, needs: Needs) -> int:
@@ -195,8 +200,12 @@ class _SavedDecisions(NamedTuple):
         require(needs.lanes % teams == 0, "its teams do not divide its lanes")
         return teams
 
-    def count_affordable_places(self, source: Source, needs: Needs) -> int:
-        return self.saved.spreads.get(needs.name, 1)
+    def plan_source(self, source: Source, needs: Needs) -> SourcePlan:
+        return plain_plan(source, needs, self.saved.spreads.get(needs.name, 1))
+
+    def input_needs(self, node: AnyNode, needs: Needs) -> Needs:
+        """No function asked for its rows in file order then."""
+        return SingleInput.input_needs(node, needs) if isinstance(node, Transform) else node.input_needs(needs)
 
 
 def find_bottom(unread: UnreadPlan, fresh: State, root: AnyNode) -> tuple[str, AnyNode] | None:
@@ -205,7 +214,7 @@ def find_bottom(unread: UnreadPlan, fresh: State, root: AnyNode) -> tuple[str, A
     branches = last.inputs() if fresh.weights else {"": root}
     lines = unread.saved.lines
     for name in sorted(branches, key=lambda name: name != unread.branch):
-        node = next(each for each in branches[name].main_line() if each.needs_file_order or "" not in each.inputs())
+        node = next(each for each in branches[name].main_line() if _was_a_bottom(each))
         if Branch.of(fresh.fingerprint, name).bottom == lines:
             return name, node
         files = isinstance(node, Source) and len(lines) == 1 and _number(lines[""][0], ": ")
@@ -214,8 +223,12 @@ def find_bottom(unread: UnreadPlan, fresh: State, root: AnyNode) -> tuple[str, A
     return None
 
 
+def _was_a_bottom(node: AnyNode) -> bool:
+    return (node.needs_file_order and not isinstance(node, Transform)) or "" not in node.inputs()
+
+
 def _plan_bottom(unread: UnreadPlan, fresh: State, planner: Planner) -> NodePlan | None:
-    found = find_bottom(unread, fresh, planner.builder.root)
+    found = find_bottom(unread, fresh, planner.described)
     if found is None:
         return None
     (todays_name, node), saved = found, unread.saved

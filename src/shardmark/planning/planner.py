@@ -4,24 +4,35 @@ It walks the recipe from the top, and tells each node what is needed of it. A no
 lanes runs as fewer, called teams, and its rows are dealt out to all. Only fresh runs depend on this file.
 """
 
-from dataclasses import replace
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
 
 from shardmark.checkpoint.fingerprint import branch_name
-from shardmark.checkpoint.plan import DealPlan, NodePlan, RepeatPlan, SourcePlan, StagePlan
-from shardmark.order.layout import Spread
-from shardmark.order.topology import LANES_PER_RANK
+from shardmark.checkpoint.plan import Consecutive, DealPlan, NodePlan, Plan, RepeatPlan, SourcePlan, StagePlan
+from shardmark.order.layout import Shuffling
 from shardmark.pipeline.needs import Needs
-from shardmark.pipeline.node import AnyNode, Blocks
+from shardmark.pipeline.node import AnyNode
+from shardmark.pipeline.stream import RowStream
 from shardmark.planning.builder import Builder
-from shardmark.planning.look import MOST_OPEN_PLACES, DataLook
-from shardmark.sources.source import ALL_ROWS, Source
+from shardmark.planning.look import DataLook
+from shardmark.planning.reading import count_lanes_in_batch, fair_plan, plain_plan
+from shardmark.planning.shapes import lanes_of_nodes
+from shardmark.planning.trials import read_on_trial
+from shardmark.sources.source import Source
 
-_SPREAD = 10
-_SEEKING_PLACES_IN_ALL = 640  # each costs requests at the start, and many lanes mix a step well among themselves
-_STREAMS_IN_ALL = 10_240  # the same for whole files, each of which is a request to the Hub's resolver
+T = TypeVar("T")
+
+_ALL_OVER = Shuffling(seed=0, buffer_size=1, spread=None)
+
+
+class Cluster(NamedTuple):
+    """What the planner may know of where the run starts."""
+
+    lanes_are_pinned: bool = False
+    has_one_process: bool = False  # that reads
 
 
 class Decider(Protocol):
@@ -29,35 +40,85 @@ class Decider(Protocol):
 
     def count_teams(self, node: AnyNode, needs: Needs) -> int: ...
 
-    def count_affordable_places(self, source: Source, needs: Needs) -> int: ...
+    def plan_source(self, source: Source, needs: Needs) -> SourcePlan: ...
+
+    def input_needs(self, node: AnyNode, needs: Needs) -> Needs:
+        return node.input_needs(needs)
 
 
-class _WithoutLooking:
+@dataclass
+class Looking(Decider):
+    """Decides by a look at the data. Unless it ``forms_teams``, every node runs as all lanes."""
+
+    look: DataLook
+    forms_teams: bool = True
+
+    def count_teams(self, node: AnyNode, needs: Needs) -> int:
+        if not self.forms_teams:
+            return needs.lanes
+        keeps_file_order = needs.needs_file_order and not node.passes_order_on and self.look.fits_one_piece(node)
+        return 1 if keeps_file_order else self.look.count_teams(node, needs)
+
+    def plan_source(self, source: Source, needs: Needs) -> SourcePlan:
+        return fair_plan(source, needs, self.look)
+
+
+class _WithoutLooking(Decider):
     def count_teams(self, node: AnyNode, needs: Needs) -> int:
         return needs.lanes
 
-    def count_affordable_places(self, source: Source, needs: Needs) -> int:
-        return 1
+    def plan_source(self, source: Source, needs: Needs) -> SourcePlan:
+        plan = plain_plan(source, needs, affordable_places=1)
+        return msgspec.structs.replace(plan, consecutive=Consecutive(needs.batch_rows) if needs.batch_rows else None)
 
 
 class Planner:
-    def __init__(self, builder: Builder, lanes_are_pinned: bool) -> None:
-        self.builder = builder
-        self.look = DataLook(builder, self._open_alone, lanes_are_pinned)
+    """``described`` is the builder's root before any rows were counted, which is what old formats describe."""
 
-    def plan(self, lanes: int, run: int) -> NodePlan:
+    def __init__(self, builder: Builder, cluster: Cluster, described: AnyNode | None = None) -> None:
+        self.builder = builder
+        self.cluster = cluster
+        self.described = described or builder.root
+        self.look = DataLook(builder, self._read_alone, *cluster)
+        self.decider = Looking(self.look)
+
+    def completed(self, plan: Plan) -> Plan:
+        """A plan that has lanes and a batch size, with the tree and the run length of a fresh start."""
+        for branch, source in self.builder.sources:
+            if extent := plan.extents.get(branch):
+                source.check_extent(extent)
+                source.prepare(self.builder.lane_for(branch, source), extent)
+        plan = plan.with_batch_size(plan.batch_size, lanes_in_batch=1)
+        tree = self.plan(plan.lanes, plan.run)
+        sources = dict(reversed(self.builder.sources))
+        records = lanes_of_nodes(tree, plan.lanes)
+        uses = [(each, sources[each.branch], lanes) for each, lanes in records if isinstance(each, SourcePlan)]
+        if (lanes_in_batch := count_lanes_in_batch(uses, plan.lanes)) > 1:
+            plan = plan.with_batch_size(plan.batch_size, lanes_in_batch)
+            tree = self.plan(plan.lanes, plan.run)
+        return msgspec.structs.replace(plan, tree=tree, extents={})
+
+    def plan(self, lanes: int, run: int, keeps_file_order: bool = True) -> NodePlan:
         """The tree of a fresh start."""
+        root = self.builder.root
         for branch, source in self.builder.sources:
             self.builder.prepare(branch, source)
-        return plan_node(self.builder.root, Needs(lanes, lanes, run), self.look)
+        needs_file_order = keeps_file_order and is_unshuffled(root)
+        return plan_node(root, Needs(lanes, lanes, run, needs_file_order=needs_file_order), self.decider)
 
     def outline(self) -> NodePlan:
         """A tree of the same shape as that, for which nothing is read."""
         return plan_node(self.builder.root, Needs(1, 1), _WithoutLooking())
 
-    def _open_alone(self, node: AnyNode, branch: str) -> Blocks[object]:
-        plan = plan_node(node, Needs(1, 1, branch=branch), _WithoutLooking())
-        return self.builder.build_branch(plan, node, branch, 1).open(replace(self.builder.lane, branch=branch), None)
+    def _read_alone(self, node: AnyNode, branch: str, all_over: bool, read: Callable[[RowStream], T]) -> T:
+        needs = Needs(1, 1, branch=branch, shuffling=_ALL_OVER if all_over else None)
+        plan = plan_node(node, needs, Looking(self.look, forms_teams=False))
+        built = self.builder.build_branch(plan, node, branch, 1)
+        return read_on_trial(built, replace(self.builder.lane, branch=branch), read)
+
+
+def is_unshuffled(root: AnyNode) -> bool:
+    return not any(node.mixes_rows for _, node in root.nodes())
 
 
 def plan_node(node: AnyNode, needs: Needs, decider: Decider) -> NodePlan:
@@ -70,8 +131,9 @@ def plan_node(node: AnyNode, needs: Needs, decider: Decider) -> NodePlan:
     while node.runs_as_team:
         if node.has_cursor:
             on_top.insert(0, (node, at_bottom))
-        node, at_bottom = node.inputs()[""], _needs_of_input(node, "", at_bottom)
-    teams = decider.count_teams(node, at_bottom)
+        node, at_bottom = node.inputs()[""], _needs_of_input(node, "", at_bottom, decider)
+    # Dealing would part the neighbours that a batched function above needs. That function has made the teams.
+    teams = needs.lanes if needs.batch_rows else decider.count_teams(node, at_bottom)
     is_dealt = teams < needs.lanes
 
     plan = plan_with_inputs(node, replace(at_bottom, lanes=teams), decider)
@@ -85,49 +147,15 @@ def plan_node(node: AnyNode, needs: Needs, decider: Decider) -> NodePlan:
 def plan_with_inputs(node: AnyNode, needs: Needs, decider: Decider) -> NodePlan:
     """Of a node that runs as ``needs.lanes``."""
     if isinstance(node, Source):
-        return _plan_source(node, needs, decider)
-    inputs = {
-        name: plan_node(each, _needs_of_input(node, name, needs), decider) for name, each in node.inputs().items()
-    }
+        return decider.plan_source(node, needs)
+    inputs = {}
+    for name, each in node.inputs().items():
+        inputs[name] = plan_node(each, _needs_of_input(node, name, needs, decider), decider)
     return node.plan(inputs, needs)
 
 
-def _needs_of_input(node: AnyNode, name: str, needs: Needs) -> Needs:
+def _needs_of_input(node: AnyNode, name: str, needs: Needs, decider: Decider) -> Needs:
     if not node.has_cursor:
         return needs
     depth = 0 if name else needs.depth + 1
-    return replace(node.input_needs(needs), branch=branch_name(needs.branch, name), depth=depth)
-
-
-def _plan_source(source: Source, needs: Needs, decider: Decider) -> SourcePlan:
-    is_spread = bool(needs.shuffling) and source.has_sizes
-    spread = _spread(source, needs, decider.count_affordable_places(source, needs)) if is_spread else Spread()
-    return SourcePlan(
-        needs.branch,
-        source.data_lines(),
-        len(source.described.files),
-        source.exclusion_line(),
-        needs.shuffling,
-        spread.cuts,
-        spread.open,
-        needs.needs_equal_lanes,
-        scatters=is_spread and source.is_small,
-        window=needs.shuffling.buffer_size if needs.shuffling and needs.feeds_shuffle else 0,
-        is_fine=needs.needs_time,
-        extent=() if source.rows == ALL_ROWS else tuple(source.extent),
-        held_out=source.holdout_digest,
-        reader=source.reader.kind,
-    )
-
-
-def _spread(source: Source, needs: Needs, affordable: int) -> Spread:
-    """A team has the places of all its lanes. Of small data, all files are open at once."""
-    given = needs.shuffling and needs.shuffling.spread
-    if not source.is_small:
-        in_all = _SEEKING_PLACES_IN_ALL if source.reader.access() == "seeking" else _STREAMS_IN_ALL
-        places = given or max(1, min(_SPREAD, affordable, in_all // needs.all_lanes))
-        return Spread(places, places)
-    members = needs.all_lanes // needs.lanes
-    cuts = min(MOST_OPEN_PLACES, (given or _SPREAD) * members)
-    teams_in_a_process = min(needs.lanes, max(1, LANES_PER_RANK // members))
-    return Spread(cuts, cuts if given else min(affordable, max(cuts, MOST_OPEN_PLACES // teams_in_a_process)))
+    return replace(decider.input_needs(node, needs), branch=branch_name(needs.branch, name), depth=depth)

@@ -4,6 +4,7 @@ From the top of the fresh plan down, the first node that the saved plan had too,
 old lanes to their ends. A source that is dealt in another way gets their leftovers. All above starts afresh.
 """
 
+import math
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ from shardmark.checkpoint.plan import (
     with_inputs,
 )
 from shardmark.errors import StateMismatchError
-from shardmark.planning.shapes import of_recipe, shape_of
+from shardmark.planning.shapes import may_give_other_rows, of_recipe, shape_of
 from shardmark.planning.spots import Level, Spot, as_old_lanes, count_rows_in
 from shardmark.sources.source import Source
 
@@ -38,14 +39,23 @@ class _Joined(NamedTuple):
 
 
 class Restart:
-    """``levels`` are all those of the saved plan, as of today. ``sources`` are those of today's that it had too."""
+    """``levels`` are all those of the saved plan, as of today. ``sources`` are those of today's that it had too.
+
+    A migration ``mends_faults``: it deals every source anew, and a stage that counted rows in lanes counts them again.
+    """
 
     def __init__(
-        self, levels: Iterable[Level], sources: dict[str, Source], lanes_are_same: bool, functions_are_same: bool
+        self,
+        levels: Iterable[Level],
+        sources: dict[str, Source],
+        lanes_are_same: bool,
+        functions_are_same: bool,
+        mends_faults: bool,
     ) -> None:
         self.rows_again = 0.0
         """At most so many delivered rows come again, once ``join`` has been called."""
         self._sources = sources
+        self._mends_faults = mends_faults
         self._lanes_are_same = lanes_are_same
         self._functions_are_same = functions_are_same
         self._by_shape: dict[Hashable, list[Level]] = {}
@@ -66,7 +76,7 @@ class Restart:
         if isinstance(node, SourcePlan):
             return self._join_source(node, lanes)
         if isinstance(node, StagePlan) and node.needs_file_order:
-            raise _cannot_change()
+            return self._from_the_top(node)
 
         lanes = node.teams if isinstance(node, DealPlan) else lanes
         inputs = [self._join(each, lanes, is_repeated or isinstance(node, RepeatPlan)) for each in inputs_of(node)]
@@ -80,8 +90,16 @@ class Restart:
         above, first_pass = divmod(passes, node.times or 1) if is_repeated else (0, max(0, min(passes, node.times - 1)))
         return _Joined(replace(node, first_pass=first_pass), above)
 
+    def _from_the_top(self, node: NodePlan) -> _Joined:
+        if not self._mends_faults:
+            raise _cannot_change()
+        self.rows_again = math.inf
+        return _Joined(node, 0)
+
     def _level_to_keep(self, node: NodePlan, lanes: int) -> Level | None:
-        levels = self._by_shape.get(shape_of(node), [])
+        if self._mends_faults and isinstance(of_recipe(node), SourcePlan):
+            return None
+        levels = [level for level in self._by_shape.get(shape_of(node), []) if _keeps_neighbours_alike(level, node)]
         stages = list(find(node, StagePlan))
         if not levels or (not self._functions_are_same and any(stage.calls_function for stage in stages)):
             return None
@@ -97,7 +115,7 @@ class Restart:
         return levels[-1] if may_keep else None
 
     def _with_old_lanes(self, node: NodePlan, lanes: int, level: Level) -> _Joined:
-        if _may_give_other_rows(node):
+        if may_give_other_rows(node):
             level = level._replace(spots=[spot.without_unchecked_rows() for spot in level.spots])
         self.rows_again += _count_source_rows(level.node, sum(spot.again for spot in level.spots), len(level.spots))
         readers = min(lanes, max((spot.lanes for spot in level.spots), default=lanes))
@@ -109,7 +127,7 @@ class Restart:
     def _join_source(self, node: SourcePlan, lanes: int) -> _Joined:
         level = self._by_source.get(node.branch)
         if level is None:  # it lay under a node that needs file order
-            raise _cannot_change()
+            return self._from_the_top(node)
         if not self._sources[node.branch].has_sizes:  # it can only be read as before
             return self._with_old_lanes(node, lanes, level)
         assert isinstance(level.node, SourcePlan)
@@ -120,11 +138,11 @@ class Restart:
         return _Joined(ContinuedPlan(leftovers, node), level.passes)
 
 
-def _may_give_other_rows(node: NodePlan) -> bool:
-    """Whether an edit of a function, now or at a later resume, could change which of its rows come out where."""
-    stages = list(find(node, StagePlan))
-    moves_rows = any(stage.kind in (Kind.FILTERS, Kind.REGROUPS) for stage in stages)
-    return moves_rows and any(stage.calls_function for stage in stages)
+def _keeps_neighbours_alike(level: Level, node: NodePlan) -> bool:
+    """A batched function that is new above a node needs its sources to be read in another way."""
+    then, now = (find(each, SourcePlan, ordinary=True) for each in (level.node, node))
+    kept = {source.branch for source in then if source.consecutive}
+    return all(source.branch in kept for source in now if source.consecutive)
 
 
 def _knows_its_weights(level: Level) -> bool:
@@ -155,5 +173,5 @@ def _count_source_rows(plan: NodePlan, rows: float, lanes: int) -> float:
 def _cannot_change() -> StateMismatchError:
     return StateMismatchError(
         "A take, a skip or with_indices counts rows through the stages below it, so in mid-epoch neither it nor those "
-        "can change, and on large data nor can the lanes. Go on without the change, or start a new epoch."
+        "can change. Go on without the change, or start a new epoch."
     )

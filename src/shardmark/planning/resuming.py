@@ -11,8 +11,10 @@ from shardmark.checkpoint.state import State
 from shardmark.errors import StateMismatchError, warn
 from shardmark.planning import migration, weights
 from shardmark.planning.change import NO_CHANGE, Change, ChangeReport
+from shardmark.planning.faulty_orders import Faults, warn_of_marked_padding, with_retiring_sources
 from shardmark.planning.order1 import alone
 from shardmark.planning.order1 import migration as order1
+from shardmark.planning.order1.recipe import has_begun
 from shardmark.planning.planner import Planner
 from shardmark.planning.shapes import shape_of
 from shardmark.planning.spots import Level
@@ -23,7 +25,7 @@ MAX_RUN = 1 << 24
 
 def resume_strictly(saved: State, fresh: State, planner: Planner) -> State:
     """``fresh`` is the state that today's recipe would start from. Only a mixture's weights and sources may differ."""
-    check_same_recipe(saved, fresh)
+    check_same_recipe(with_retiring_sources(saved, fresh), fresh)
     _check_no_source_is_renamed(saved, fresh)
     if (levels := _bring_up_to_date(saved, fresh, planner)) is not None:
         return _restart_old_state(saved, fresh, planner, levels)[0]
@@ -34,7 +36,7 @@ def resume_strictly(saved: State, fresh: State, planner: Planner) -> State:
         return _validated(saved, planner)
     require(saved.weights and fresh.weights, "its weights do not fit the recipe")
     if not saved.position:
-        return replace(fresh, plan=replace(fresh.plan, run=saved.run)).at_start(saved.epoch)
+        return replace(fresh, plan=replace(fresh.plan, run=saved.plan.batch_size)).at_start(saved.epoch)
 
     change = Change(saved, fresh, planner)
     if state := change.keeping_cursors():
@@ -73,7 +75,25 @@ def _bring_up_to_date(saved: State, fresh: State, planner: Planner) -> list[Leve
     if saved.old_plan is None:
         migration.complete_plan(saved, fresh, planner)
         return None
-    return (order1.migrate if saved.old_plan.order == 1 else migration.migrate)(saved, fresh, planner)
+    warn_of_marked_padding(saved)
+    repeated_too_often = with_retiring_sources(saved, fresh).fingerprint != saved.fingerprint
+    levels = (order1.migrate if saved.old_plan.order == 1 else migration.migrate)(saved, fresh, planner)
+    if levels is not None or saved.plan.tree is None:
+        return levels
+
+    faults = Faults(saved, planner)
+    if not faults and not repeated_too_often:
+        return None
+    if faults.moves_a_holdout:
+        warn(
+            "The state was saved while take and skip picked their rows in another way, so the holdout is now another. "
+            "Some of its rows may have been trained on, and some that were held out will be."
+        )
+    levels = faults.levels() if has_begun(saved) else None
+    saved.plan = replace(saved.plan, tree=None)
+    if levels is None:
+        saved.cursors, saved.fingerprint = {}, fresh.fingerprint
+    return levels
 
 
 def _restart_old_state(saved: State, fresh: State, planner: Planner, levels: list[Level]) -> tuple[State, ChangeReport]:

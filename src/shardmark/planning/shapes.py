@@ -1,11 +1,12 @@
 """Compares plans by what they do to the rows, whatever was decided about lanes and whatever changes led to them."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from shardmark.checkpoint.plan import (
     CombinationPlan,
     ContinuedPlan,
     DealPlan,
+    Kind,
     LeftoversPlan,
     MixturePlan,
     NodePlan,
@@ -14,6 +15,8 @@ from shardmark.checkpoint.plan import (
     SourcePlan,
     StagePlan,
     UnreadPlan,
+    find,
+    inputs_of,
     rewritten,
 )
 from shardmark.order.draws import drawn_from
@@ -66,6 +69,23 @@ def never_ends(plan: NodePlan) -> bool:
         case MixturePlan():
             return any(never_ends(node.inputs[name]) for name in drawn_from(node.weights[-1].schedule))
     return False
+
+
+def lanes_of_nodes(plan: NodePlan, lanes: int) -> Iterator[tuple[NodePlan, int]]:
+    """The records of the recipe's nodes in a fresh plan, from the top down, each with the lanes that it runs as."""
+    if isinstance(plan, DealPlan):
+        yield from lanes_of_nodes(plan.input, plan.teams)
+        return
+    yield plan, lanes
+    for each in inputs_of(plan):
+        yield from lanes_of_nodes(each, lanes)
+
+
+def may_give_other_rows(plan: NodePlan | None) -> bool:
+    """Whether an edit of a function, which no fingerprint shows, could change which of its rows come out where."""
+    stages = list(find(plan, StagePlan))
+    moves_rows = any(stage.kind in (Kind.FILTERS, Kind.REGROUPS) or stage.skips_rows for stage in stages)
+    return moves_rows and any(stage.calls_function for stage in stages)
 
 
 def ordinary(tree: NodePlan) -> NodePlan:

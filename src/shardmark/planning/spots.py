@@ -51,6 +51,7 @@ class Spot:
     rows_after: int = 0
     is_continued: bool = True
     is_of_earlier_pass: bool = False
+    epoch: int | None = None
     again: float = 0  # at most so many rows after it have been delivered
     is_in_block: bool = True  # whether all the rows that it passes over lie in the block after its cursor
 
@@ -116,7 +117,8 @@ def spots_of(plan: OldLanesPlan, old_lanes: Iterable[OldLane]) -> list[Spot]:
     for old in old_lanes:
         require(old.node < len(plan.nodes), "its old lanes contradict each other")
         place = old.number, old.lanes, old.key, old.passes, old.bookmark, old.rows_after
-        spots.append(Spot(plan.nodes[old.node], *place, old.is_continued, old.is_of_earlier_pass, is_in_block=False))
+        passes = old.is_continued, old.is_of_earlier_pass, old.epoch
+        spots.append(Spot(plan.nodes[old.node], *place, *passes, is_in_block=False))
     return spots
 
 
@@ -132,7 +134,7 @@ def as_old_lanes(level: Level, lanes: int = 1) -> OldLanesPlan:
     by_lane: list[list[OldLane]] = [[] for _ in range(lanes)]
     for spot in level.spots:
         place = spot.number, spot.lanes, spot.key, spot.passes, spot.bookmark, spot.rows_after
-        old = OldLane(numbers[id(spot.node)], *place, spot.is_continued, spot.is_of_earlier_pass)
+        old = OldLane(numbers[id(spot.node)], *place, spot.is_continued, spot.is_of_earlier_pass, spot.epoch)
         by_lane[spot.number % lanes].append(old)
     return OldLanesPlan(tuple(nodes.values()), tuple(map(tuple, by_lane)))
 

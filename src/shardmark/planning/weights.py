@@ -5,7 +5,9 @@ has taken, and all earlier draws stay as they were. So no row is lost or repeate
 """
 
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import replace as with_fields
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -22,11 +24,13 @@ from shardmark.checkpoint.plan import (
 )
 from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.order.draws import drawn_from
+from shardmark.pipeline.context import ProcessContext
 from shardmark.pipeline.lane import Lane, LaneWeights
 from shardmark.pipeline.node import AnyNode
 from shardmark.planning.in_use import cursors_in_use
 from shardmark.planning.shapes import RecipePlan, never_ends, of_recipe, shape_of
 from shardmark.planning.spots import Level, draw_cursor
+from shardmark.planning.trials import unnoticed
 
 FirstDraws = dict[int, int]
 """Of one lane of the mixture, by the position of the change."""
@@ -168,9 +172,14 @@ def find_first_draws(state: State, root: AnyNode, lanes: Iterable[Lane]) -> dict
         for change in (each for each in pending if each.position not in draws):
             members = range(team, state.lanes, mixture.lanes)
             probe = with_fields(lane, neighbours=members, scope=(change.position,), weights=LaneWeights(dict(draws)))
-            draws[change.position] = _count_draws_taken(state, root, probe, change)
+            draws[change.position] = unnoticed(root, partial(_count_draws_on_trial, state, root, probe, change))
         found[lane.index] = {change.position: draws[change.position] for change in pending}
     return found
+
+
+def _count_draws_on_trial(state: State, root: AnyNode, probe: Lane, change: WeightChange) -> int:
+    with closing(ProcessContext(probe.neighbours, probe.context.origins)) as context:
+        return _count_draws_taken(state, root, with_fields(probe, context=context), change)
 
 
 def _count_draws_taken(state: State, root: AnyNode, probe: Lane, change: WeightChange) -> int:

@@ -27,7 +27,7 @@ def stream(recipe: Recipe, state: State, settings: Settings, lanes: list[int], s
     for use in memory.uses:
         stages = state.fingerprint.get(use.name, [])[1:]
         sources[use.name or UNNAMED] = _source_plan(use.source, stages, use.places, use.lane.count)
-    reads = max(use.copies * settings.rank.world_size / use.lane.count for use in memory.uses)
+    reads = max(1.0, *(use.count_reads(settings.rank.world_size) for use in memory.uses))
     plan: dict[str, Any] = {"sources": sources}
     if all(use.branch for use in recipe.uses):
         plan["stages"] = state.fingerprint[""]

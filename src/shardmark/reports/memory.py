@@ -1,5 +1,6 @@
 """About how much memory the lanes of a rank will take up, and whether the machine has that much."""
 
+import math
 import os
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -17,6 +18,7 @@ from shardmark.sources.source import Source
 _PROCESS_BYTES = 40 << 20  # for threads, and the libraries' own buffers
 _ALLOCATOR_FACTOR = 1.25
 _MOST_EXPANSION = 16  # that is expected of a compressed file
+_SAMPLED_RANKS = 67  # a prime, so that the sample follows no pattern of the lanes
 _NOTABLE_SHARE = 0.8
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -26,7 +28,18 @@ class RankUse(NamedTuple):
 
     reading: SourceUse
     lane: Lane  # its first, as the source sees it
-    copies: int  # its lanes or teams, over the rank's processes
+    processes: list[list[int]]  # the lanes or teams of each
+
+    @property
+    def copies(self) -> int:
+        return sum(map(len, self.processes))
+
+    def count_reads(self, world_size: int) -> float:
+        """How often all ranks together read the data in a pass. The other ranks' lanes follow on this one's."""
+        shifts = range(0, world_size, math.ceil(world_size / _SAMPLED_RANKS))
+        lanes = self.lane.count
+        processes = [[(index + shift) % lanes for index in own] for shift in shifts for own in self.processes]
+        return self.reading.node.count_reads(self.lane, processes) * world_size / len(shifts)
 
     @property
     def name(self) -> str:
@@ -43,8 +56,9 @@ class RankUse(NamedTuple):
 
     @property
     def buffered_rows(self) -> int:
-        shuffling = self.reading.plan.shuffling
-        return self.copies * shuffling.buffer_size if shuffling else 0
+        plan, batched = self.reading.plan, self.reading.plan.consecutive
+        in_batches = batched.rows * (batched.batches_to_mix + plan.open_places // 2) if batched else 0
+        return self.copies * (plan.shuffling.buffer_size + in_batches) if plan.shuffling else 0
 
     def most_bytes(self, expansion: float) -> float:
         """Of all the rows that the rank may read."""
@@ -62,8 +76,8 @@ class MemoryPlan:
         self._shared = {key: size for _, node in recipe.root.nodes() for key, size in node.shared_memory().items()}
         for use in recipe.uses:
             lane = Lane(self.context, 0, use.lanes, recipe.seed, (0,), branch=use.branch, source=use.number)
-            copies = sum(len({index % use.lanes for index in lanes[each::processes]}) for each in range(processes))
-            self.uses.append(RankUse(use, lane, copies))
+            own = [sorted({index % use.lanes for index in lanes[each::processes]}) for each in range(processes)]
+            self.uses.append(RankUse(use, lane, own))
 
     def expected_bytes(self) -> float:
         """It reads one piece of each source, to learn the size of its rows."""

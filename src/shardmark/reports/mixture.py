@@ -9,8 +9,10 @@ from shardmark.order.draws import Schedule
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
 from shardmark.pipeline.origins import trace
+from shardmark.pipeline.stream import RowStream
 from shardmark.planning.planner import Planner
 from shardmark.planning.shapes import ordinary
+from shardmark.planning.trials import read_on_trial
 from shardmark.runtime.recipe import Recipe
 from shardmark.sources.source import Source
 from shardmark.stages.pack_documents import list_lengths
@@ -30,7 +32,7 @@ def plan_mixture(recipe: Recipe, state: State, samples: int, steps: int) -> dict
     mixture, schedule = main_mixture(state.plan.tree and ordinary(state.plan.tree)), state.weights
     if mixture is None or schedule is None:
         return {}
-    draws = _try_draws(Recipe(recipe.described, recipe.seed, None, recipe.lanes_are_pinned), state, mixture)
+    draws = _try_draws(Recipe(recipe.described, recipe.seed, None, recipe.cluster), state, mixture)
     by_tokens = mixture.by_tokens
     first = schedule[0][1]
     tokens_a_draw = sum(weight * draws[name].tokens for name, weight in first.items())
@@ -67,10 +69,15 @@ def _try_draws(recipe: Recipe, state: State, mixture: MixturePlan) -> dict[str, 
 
 
 def _try(node: AnyNode, lane: Lane, planner: Planner) -> _Draw:
-    block = node.stream(lane).take(_TRIAL_DRAWS)
+    rows, tokens = read_on_trial(node, lane, _measure_draws)
+    return _Draw(rows / max(1, sum(planner.look.size(source).rows for source in node.find(Source))), tokens)
+
+
+def _measure_draws(stream: RowStream) -> tuple[float, float]:
+    """The rows of the files and the tokens in the mean draw."""
+    block = stream.take(_TRIAL_DRAWS)
     if not block.tags:
-        return _Draw(0, 1)
+        return 0, 1
     has_ids = "input_ids" in block.column_names()
     tokens = max(1.0, float(list_lengths(block, "input_ids").mean())) if has_ids else 1.0
-    rows = sum(trace(tag).rows for tag in block.tags) / len(block)
-    return _Draw(rows / max(1, sum(planner.look.size(source).rows for source in node.find(Source))), tokens)
+    return sum(trace(tag).rows for tag in block.tags) / len(block), tokens

@@ -28,6 +28,8 @@ class Collator:
 
     def __call__(self, samples: list[Any], *place: int) -> Any:
         """``place`` says where the batch is in the order, and seeds the function."""
+        if self.batched and self.function is default_collate and (batch := _from_plain_rows(samples)) is not None:
+            return batch
         draws_nothing = self.function in (default_collate, default_convert)
         with nullcontext() if draws_nothing else seeded(derive_seed(self.seed, "collate", *place)):
             argument = samples if self.batched else samples[0]

@@ -1,13 +1,12 @@
 """An exception as a value, so that it can leave a worker or take a batch's place in the order."""
 
-import pickle
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch.utils.data import get_worker_info
 
-from shardmark.distributed.wire import dumps
+from shardmark.errors import portable
 
 
 class WorkerTraceback(Exception):
@@ -22,7 +21,7 @@ class Failure:
     def __reduce__(self) -> tuple[Any, ...]:
         info = get_worker_info()
         lines = [f"in worker {info.id if info else '?'}:\n", *traceback.format_exception(self.error)]
-        return Failure, (_portable(self.error), "".join(lines))
+        return Failure, (portable(self.error), "".join(lines))
 
     def throw(self) -> NoReturn:
         """Only once. It lets go of the error, whose traceback would otherwise keep a loop and its workers alive."""
@@ -37,11 +36,3 @@ def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
     except Exception as error:
         return Failure(error)
-
-
-def _portable(error: Exception) -> Exception:
-    try:
-        pickle.loads(dumps(error))
-    except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")
-    return error

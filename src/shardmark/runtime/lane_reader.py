@@ -34,6 +34,7 @@ class LaneReader:
         self._totals = cursor.totals
         self._branches = branches
         self._samples = root.stream(self._lane, cursor.parse_bookmark())
+        self._samples.expect(*cursor.beyond)
 
     def read_run(self, start: int, collate: Collate | None) -> Run:
         lane = self._lane

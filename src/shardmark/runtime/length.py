@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from itertools import islice
 
 from shardmark.checkpoint.state import State
@@ -13,6 +14,7 @@ from shardmark.order.topology import LANES_PER_RANK
 from shardmark.pipeline.context import ProcessContext
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
+from shardmark.planning.trials import unnoticed
 from shardmark.runtime.adapter import Step
 from shardmark.runtime.jobs import Job
 from shardmark.runtime.notices import Reports
@@ -36,7 +38,7 @@ class Length:
     def of(self, recipe: Recipe, state: State) -> int:
         key = state.lanes
         if self._known is None and key not in self._counted:
-            self._known = _without_reading(recipe.described, recipe)
+            self._known = rows_without_reading(recipe.described, recipe)
         if self._known is not None:
             return self._known
         if key not in self._counted:
@@ -77,13 +79,13 @@ class Length:
         raise DataError(f"The epoch has {found} samples, and {claim} {length:,}. Give with_length the right number.")
 
 
-def _without_reading(node: AnyNode, recipe: Recipe) -> int | None:
+def rows_without_reading(node: AnyNode, recipe: Recipe) -> int | None:
     """None if only a pass over the data can tell."""
     if isinstance(node, Source):
         return _source_rows(node, recipe)
     if node.count_rows(0) is None:
         return None
-    parts = [_without_reading(each, recipe) for each in node.inputs().values()]
+    parts = [rows_without_reading(each, recipe) for each in node.inputs().values()]
     return None if None in parts else node.count_rows(sum(filter(None, parts)))
 
 
@@ -107,8 +109,12 @@ def _rows_in_footers(reader: ParquetReader, recipe: Recipe) -> int:
 
 def _count(recipe: Recipe, state: State) -> int:
     """Run the recipe once, with no more lanes open than a rank has."""
-    counter = Recipe(recipe.described, recipe.seed, lambda lane, block, start: None, recipe.lanes_are_pinned)
+    counter = Recipe(recipe.described, recipe.seed, lambda lane, block, start: None, recipe.cluster)
     counter.prepare(state)
+    return unnoticed(counter.root, partial(_count_in_lanes, counter, state))
+
+
+def _count_in_lanes(counter: Recipe, state: State) -> int:
     samples = 0
     for first in range(0, state.lanes, LANES_PER_RANK):
         lanes = range(first, min(first + LANES_PER_RANK, state.lanes))

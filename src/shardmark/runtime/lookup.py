@@ -33,7 +33,7 @@ class SourceLookup:
         self._source_ids = list(map(sorted(set(names)).index, names))
 
     def source_id(self, code: int) -> int:
-        return self._source_ids[code // origins.WITHIN_SOURCE]
+        return self._source_ids[origins.source_and_pass(code >> origins.PASS_SHIFT)[0]]
 
     def locate(self, code: int) -> Origin:
         source, file, code_of_row_0 = self._anchors.get(code >> origins.FIELD_BITS) or self._find_anchor(code)

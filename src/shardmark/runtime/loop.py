@@ -18,6 +18,7 @@ from shardmark.distributed.ranks import DataRank
 from shardmark.errors import summary, whole_number
 from shardmark.planning.change import ChangeReport
 from shardmark.planning.in_use import without_finished_passes
+from shardmark.planning.shapes import may_give_other_rows
 from shardmark.runtime.adapter import DatasetAdapter, Iteration, Step
 from shardmark.runtime.failure import Failure
 from shardmark.runtime.jobs import Executor, InlineExecutor
@@ -231,6 +232,7 @@ class Loop:
         iteration = self._start(adapter)
         state = iteration.state
         steps_per_turn = max(1, state.lanes * state.run // adapter.step_size(state))
+        publishes_every = 1 if may_give_other_rows(state.plan.tree) else steps_per_turn
         self._steps = _releasing_workers(adapter, iteration)
 
         for step, is_last in _marking_last(hooks.prepare_steps(self._steps), hooks.looks_ahead):
@@ -243,7 +245,7 @@ class Loop:
                 continue
             batch = hooks.finish_batch(step, is_last)  # first, so that a batch on which it fails is not lost
             progress.deliver(step.advance, step.cursors)
-            if self._peers and state.step % steps_per_turn == 0:
+            if self._peers and state.step % publishes_every == 0:
                 self._publish(iteration)
             self.last = LastStep(Step(None, *step[1:]), adapter)
             self.reports.wait_seconds += time.perf_counter() - asked_at

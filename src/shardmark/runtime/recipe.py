@@ -4,21 +4,22 @@ import heapq
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
-import msgspec
-
-from shardmark.checkpoint.cursor import Bookmark
-from shardmark.checkpoint.plan import Kind, Plan
+from shardmark.checkpoint.plan import Plan
 from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.errors import DataError, FetchError, StateMismatchError
 from shardmark.order.topology import LANES_PER_RANK
 from shardmark.pipeline.context import ProcessContext
 from shardmark.pipeline.lane import FaultPolicy, Lane, LaneWeights
 from shardmark.pipeline.node import AnyNode
+from shardmark.pipeline.stream import RowStream
 from shardmark.planning.builder import Builder, NamedSources, SourceUse
+from shardmark.planning.counting import RowCounter
 from shardmark.planning.order1.recipe import simplified_for
-from shardmark.planning.planner import Planner
+from shardmark.planning.planner import Cluster, Planner, is_unshuffled
 from shardmark.planning.spots import first_key
+from shardmark.planning.trials import unnoticed
 from shardmark.planning.weights import find_first_draws
 from shardmark.runtime.jobs import Job, Run
 from shardmark.runtime.lane_reader import Collate, LaneReader
@@ -32,7 +33,7 @@ class Recipe:
     ``described`` is the tree as the user built it. ``root`` is the one that runs, once a state has been prepared.
     """
 
-    def __init__(self, described: AnyNode, seed: int, collate: Collate | None, lanes_are_pinned: bool) -> None:
+    def __init__(self, described: AnyNode, seed: int, collate: Collate | None, cluster: Cluster) -> None:
         self.described = self.root = described
         self.seed = seed
         self.sources: NamedSources = []
@@ -40,8 +41,16 @@ class Recipe:
         self.policies: dict[str, FaultPolicy] = {}
         self.origins = SourceLookup()
         self._collate = collate
-        self.lanes_are_pinned = lanes_are_pinned
+        self.cluster = cluster
         self._followed: tuple[Plan, int | None] | None = None  # and the epoch, on which leftovers depend
+
+    @property
+    def is_large_and_unshuffled(self) -> bool:
+        """Such a stream comes in file order only if it has one lane."""
+        root = self.described.simplified()
+        sources = root.find(Source)
+        has_sizes = all(source.has_sizes for source in sources)
+        return is_unshuffled(root) and has_sizes and not all(source.reader.is_small() for source in sources)
 
     def fresh(self, lanes: int, run: int) -> State:
         state = State(plan=Plan(lanes, run, self.seed), fingerprint=self.described.fingerprint())
@@ -60,41 +69,39 @@ class Recipe:
         self._followed = None
         with closing(ProcessContext([0], self.origins)) as context:
             lane = Lane(context, 0, 1, self.seed, (0,))
-            builder = Builder(simplified_for(state, self.described), lane, state.epoch, self.origins.use)
-            yield Planner(builder, self.lanes_are_pinned)
+
+            def planner_of(root: AnyNode, described: AnyNode | None = None) -> Planner:
+                return Planner(Builder(root, lane, state.epoch, self.origins.use), self.cluster, described)
+
+            described = simplified_for(state, self.described)
+            yield planner_of(described.without_counting(RowCounter(planner_of, self.seed)), described)
 
     def prepare(self, state: State) -> None:
         """Find out once, before any worker starts, what every lane needs. A state that has no plan yet gets one."""
         if self._followed == (state.plan, state.epoch if state.plan.began_at else None):
             return
         with self.planning(state) as planner:
-            tree = state.plan.tree or planner.plan(state.lanes, state.run)
-            state.plan = msgspec.structs.replace(state.plan, tree=tree)
+            if state.plan.tree is None:
+                state.plan = planner.completed(state.plan)
+            assert state.plan.tree
             builder = planner.builder
-            self.root = builder.build(tree, state.lanes)
+            self.root = builder.build(state.plan.tree, state.lanes)
             builder.prepare_all()
         self.sources = builder.sources
         self.uses = [use for use in builder.uses if use.is_ordinary]
         self.policies = {name: source.policy for name, source in self.sources}
         self._followed = state.plan, state.epoch if state.plan.began_at else None
 
-    @property
-    def may_give_other_rows(self) -> bool:
-        """Whether an edit of a function, which no fingerprint shows, could change which rows come out where."""
-        nodes = [node for _, node in self.described.simplified().nodes()]
-        moves_rows = any(node.kind in (Kind.FILTERS, Kind.REGROUPS) or node.skips_rows for node in nodes)
-        return moves_rows and nodes[0].calls_functions()
-
     def passes_checks(self, state: State, lanes: Sequence[int]) -> bool:
         """Whether these lanes, opened at their cursors, pass over the same rows as when the state was saved."""
         self.prepare(state)
+        return unnoticed(self.root, partial(self._passes_checks, state, lanes))
+
+    def _passes_checks(self, state: State, lanes: Sequence[int]) -> bool:
         try:
             for first in range(0, len(lanes), LANES_PER_RANK):
                 with closing(ProcessContext(lanes[first : first + LANES_PER_RANK], self.origins)) as context:
-                    streams = [
-                        self.root.stream(replace(lane, only_verifies=True), _bookmark_of(state, lane.index))
-                        for lane in self._lanes(state, context)
-                    ]
+                    streams = [self._open_to_verify(state, lane) for lane in self._lanes(state, context)]
                     for stream in streams:
                         stream.load()
         except StateMismatchError:
@@ -123,12 +130,14 @@ class Recipe:
                     del readers[lane]
                 yield run
 
+    def _open_to_verify(self, state: State, lane: Lane) -> RowStream:
+        cursor = state.cursors.get(lane.index) or LaneCursor()
+        stream = self.root.stream(replace(lane, only_verifies=True), cursor.parse_bookmark())
+        stream.expect(*cursor.beyond)
+        return stream
+
     def _lanes(self, state: State, context: ProcessContext) -> list[Lane]:
         key, seed = first_key(state), state.plan.seed
         lanes = [Lane(context, index, state.lanes, seed, key, context.lanes) for index in context.lanes]
         first_draws = find_first_draws(state, self.root, lanes)
         return [replace(lane, weights=LaneWeights(first_draws.get(lane.index, {}))) for lane in lanes]
-
-
-def _bookmark_of(state: State, lane: int) -> Bookmark:
-    return (state.cursors.get(lane) or LaneCursor()).parse_bookmark()

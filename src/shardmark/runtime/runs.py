@@ -6,9 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
 
+from msgspec.structs import replace
+
 from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.errors import StateMismatchError
 from shardmark.order.sequence import Piece
+from shardmark.pipeline import checks
 from shardmark.pipeline.lane import FaultPolicy
 from shardmark.planning.weights import needs_cursors_of_teams
 from shardmark.runtime.jobs import Executor, Job, Run
@@ -34,6 +37,7 @@ class RunBuffer:
         self._policies = policies
         self._collates = collates
         self._received = state.copy()  # with the cursors of the runs received, from which a new worker would go on
+        self._delivered = dict(state.cursors)
         self._run = state.run
         self._worker_of = {lane: number % executor.count for number, lane in enumerate(counts)}
         self._next_start = {  # of each lane that has runs to come
@@ -67,13 +71,13 @@ class RunBuffer:
         return self._waiting[key]
 
     def release(self, pieces: Iterable[Piece]) -> dict[int, LaneCursor]:
-        """Let go of the runs that these pieces complete, and return their cursors."""
+        """Let go of the runs that these pieces complete, and return the lanes' cursors after the pieces."""
         cursors = {}
-        for lane, start, stop in pieces:
-            if lane in self._worker_of:
-                run = self.get(lane, start)
-                if stop == run.stop:
-                    cursors[lane] = self._close(run)
+        for piece in pieces:
+            if piece.lane in self._worker_of:
+                run = self.get(piece.lane, piece.start)
+                cursor = self._close(run) if piece.stop == run.stop else self._within(run, piece)
+                cursors[piece.lane] = self._delivered[piece.lane] = cursor
         return cursors
 
     def holding(self, piece: Piece) -> Run:
@@ -109,6 +113,15 @@ class RunBuffer:
         else:
             del self._next_start[run.lane]
         self._reports.note(run.notices)
+
+    def _within(self, run: Run, piece: Piece) -> LaneCursor:
+        """No bookmark points into a run. So the cursor in front of it gets a check of the samples that are out."""
+        cursor = self._delivered.get(run.lane) or LaneCursor()
+        samples, check = cursor.beyond
+        if cursor.count + samples != piece.start:  # after a seek, or from an old cursor of another rank
+            return cursor
+        tags = run.tags[piece.start - run.start : piece.stop - run.start]
+        return replace(cursor, beyond=(samples + len(tags), checks.add(check, checks.of_rows(tags))))
 
     def _close(self, run: Run) -> LaneCursor:
         for skip in (each for each in run.skips if not each.tokens):

@@ -43,15 +43,16 @@ class TimeCursor(Cursor, frozen=True):
 
 
 class ByTime(PlaceReader[TimeCursor]):
-    """A turn that has the size of the shuffle's window above it need not be sorted, and is one block."""
+    """A turn that has the size of the shuffle's window above it, or of a batch, need not be sorted."""
 
     cursor_type = TimeCursor
 
     def __init__(self, source: Source, plan: SourcePlan, number: int, leftovers: Files | None = None) -> None:
         super().__init__(source, plan, number, leftovers)
-        self._sorts = plan.is_fine or plan.window < _LEAST_UNSORTED_WINDOW
-        self._turn_rows = _TURN_ROWS if self._sorts else plan.window
-        self._block_rows = _FINE_ROWS if plan.is_fine else max(_FINE_ROWS, plan.window or _MOST_SORTED_ROWS)
+        window = min(plan.consecutive.rows, _TURN_ROWS) if plan.consecutive else plan.window
+        self._sorts = plan.is_fine or window < _LEAST_UNSORTED_WINDOW
+        self._turn_rows = _TURN_ROWS if self._sorts else window
+        self._block_rows = _FINE_ROWS if plan.is_fine else max(_FINE_ROWS, window or _MOST_SORTED_ROWS)
 
     def time_of(self, saved: object) -> float:
         cursor = parse_cursor(TimeCursor, saved)
@@ -217,7 +218,7 @@ class _Merge:
         self._layout = node.layout(lane)
         self._places = self._layout.places(lane.share(lane.index))
         self._time = cursor.time
-        self.share_of_data = sum(map(node.share_of_data, self._places))
+        self.share_of_data = sum(map(node.share_of_samples, self._places))
         left = list(map(_OpenPlace, node.places_left(lane, self._places, cursor)))
         saved_offsets = dict(cursor.offsets)
         for place in left:

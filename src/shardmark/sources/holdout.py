@@ -1,10 +1,8 @@
-"""``skip`` or ``take`` after a shuffle or a concatenation, as a set of rows of the files.
+"""``skip`` or ``take`` after other steps, as a set of rows of the files: the same on any lanes and in every epoch."""
 
-The set is the one that datasets itself takes, so it is the same on any lanes and in every epoch.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -12,27 +10,58 @@ from shardmark.formats.reader import Bounds, Reader
 from shardmark.order.deal import Span
 from shardmark.order.sizes import SIZES
 from shardmark.pipeline import origins
-from shardmark.pipeline.block import Block
+from shardmark.pipeline.block import Block, codes_of
 from shardmark.pipeline.lane import Lane
+from shardmark.sources.numbering import plain_codes
+
+
+class Holdout(Protocol):
+    @property
+    def counts_rows(self) -> bool:
+        """Whether it needs the reader to count a file's rows from the top, which a seeking one cannot."""
+
+    def select(self, reader: Reader, lane: Lane) -> "Selection": ...
 
 
 @dataclass(frozen=True)
-class Holdout:
-    """``first_rows`` gives, for each file's URL, which of its rows are among the first ``n`` of the stream.
+class CountedRows:
+    """Of a chain. ``first_rows`` gives, for each file's URL, which rows are among the first ``n`` that datasets gives.
 
     ``keeps`` is true for ``take(n)``, which keeps only those, and false for ``skip(n)``, which leaves them out.
     """
 
     first_rows: Callable[[], Mapping[str, Sequence[int]]]
     keeps: bool
+    counts_rows = True
 
     def select(self, reader: Reader, lane: Lane) -> "Selection":
         """Find those rows in the files. It reads each file that has some, up to the last of them."""
         selection = Selection(reader, self.keeps)
         by_url = self.first_rows()
         for file, location in enumerate(reader.listing.locations):
-            if location.url in by_url:
-                selection.add(replace(lane, wants=lambda column: False), file, by_url[location.url])
+            if counted := by_url.get(location.url):  # numbered without blank lines and filtered rows
+                reading = reader.reading(replace(lane, wants=lambda column: False), Span(file))
+                codes: list[int] = []
+                for piece in reader.pieces(reading, 0):
+                    codes += codes_of(piece.load(None))
+                    if len(codes) > max(counted):
+                        break
+                selection.add([codes[index] for index in counted])
+                if self.keeps:
+                    _, selection.stops[file] = reader.find(reading, max(counted) + 1)
+        return selection
+
+
+@dataclass(frozen=True)
+class RowsLeftOut:
+    """Of a recipe's ``skip``: the codes of the rows that a single lane has given first."""
+
+    codes: Collection[int]
+    counts_rows = False
+
+    def select(self, reader: Reader, lane: Lane) -> "Selection":
+        selection = Selection(reader, keeps=False)
+        selection.add(list(self.codes))
         return selection
 
 
@@ -42,22 +71,17 @@ class Selection:
 
     reader: Reader
     keeps: bool
-    rows: dict[int, set[int]] = field(default_factory=dict)  # numbered as in origins
+    codes: set[int] = field(default_factory=set)  # as ``plain_codes`` gives them
+    rows: dict[int, set[int]] = field(default_factory=dict)  # the same, as numbers within their files
     last_anchors: dict[int, int] = field(default_factory=dict)  # a piece after this byte has none of the rows
     stops: dict[int, int | None] = field(default_factory=dict)  # the reader's offset after the last of them
 
-    def add(self, lane: Lane, file: int, counted: Sequence[int]) -> None:
-        """Note a file's rows. ``counted`` numbers them as datasets does: without blank lines and filtered rows."""
-        reading = self.reader.reading(lane, Span(file))
-        codes: list[int] = []
-        for piece in self.reader.pieces(reading, 0):
-            codes += [origins.trace(tag).codes[0] for tag in piece.load(None).tags]
-            if len(codes) > max(counted):
-                break
-        self.rows[file] = {self._number(codes[index]) for index in counted}
-        self.last_anchors[file] = origins.decode(codes[-1]).anchor + SIZES.piece
-        if self.keeps:
-            _, self.stops[file] = self.reader.find(reading, max(counted) + 1)
+    def add(self, codes: list[int]) -> None:
+        for code, plain in zip(codes, plain_codes(self.reader, codes)):
+            _, _, file, anchor, _ = origins.decode(code)
+            self.codes.add(plain)
+            self.rows.setdefault(file, set()).add(plain % origins.WITHIN_FILE)
+            self.last_anchors[file] = max(self.last_anchors.get(file, 0), anchor + 2 * SIZES.piece)
 
     def narrow(self, file: int, bounds: Bounds) -> Bounds:
         """Under ``take``, a file need not be read beyond its last row that is kept."""
@@ -66,16 +90,13 @@ class Selection:
         stops = [stop for stop in (bounds.stop, self.stops.get(file, 0)) if stop is not None]
         return Bounds(bounds.start, min(stops, default=None))
 
-    def apply(self, file: int, block: Block) -> Block:
+    def apply(self, block: Block) -> Block:
         """The rows of a block that the holdout leaves. The block must come from one piece."""
-        codes = [origins.trace(tag).codes[0] for tag in block.tags] if file in self.rows else []
-        if not codes or origins.decode(codes[0]).anchor > self.last_anchors[file]:
+        if not block.tags:
+            return block
+        _, _, file, anchor, _ = origins.decode(codes_of(block)[0])
+        is_beyond = anchor > self.last_anchors.get(file, 0)  # then its lines need not be counted
+        codes = [] if is_beyond else plain_codes(self.reader, codes_of(block))
+        if self.codes.isdisjoint(codes):
             return block.cut(0, 0) if self.keeps else block
-        code_of_row_0 = codes[0] - self._number(codes[0])  # the rows of a piece share their anchor
-        is_first = np.array([code - code_of_row_0 in self.rows[file] for code in codes])
-        return block.pick(np.flatnonzero(is_first == self.keeps))
-
-    def _number(self, code: int) -> int:
-        row = self.reader.row_number(origins.decode(code))
-        assert row is not None
-        return row
+        return block.pick(np.flatnonzero([(code in self.codes) == self.keeps for code in codes]))

@@ -48,7 +48,8 @@ class InOrder(PlaceReader[InOrderCursor]):
         current = read(cursor) if places else iter(())
         later = chain.from_iterable(read(InOrderCursor(place, 0)) for place in range(cursor.place + 1, len(places)))
         parts = self.source.read_ahead(lane, chain(current, later))
-        return _blocks(parts, list(map(self.share_of_data, places)), lane.gauge, self.files.done_before / lane.count)
+        shares = list(map(self.share_of_samples, places))
+        return _blocks(parts, shares, lane.gauge, self.files.done_before / lane.count)
 
     def unfinished(self, lane: Lane, places: Sequence[Place], bookmark: Bookmark) -> list[Unfinished]:
         cursor = parse_cursor(InOrderCursor, bookmark.cursor) or InOrderCursor(0, 0)

@@ -103,10 +103,13 @@ class Leftovers:
         return Leftover(int(file), (int(passes), begins), int(weight), int(start), self._pieces[int(pieces)])
 
     def is_excluded(self, file: int) -> bool:
-        return self._source.is_excluded(self.leftover(file).file)
+        return self._source.is_excluded(self.file_in_source(file))
+
+    def file_in_source(self, file: int) -> int:
+        return int(self._table[file, 1])
 
     def select(self, file: int, block: Block) -> Block:
-        return block  # its pieces hold only what was selected
+        return self._source.select(self.file_in_source(file), block)  # a migration may have brought in a holdout
 
     def pieces(self, lane: Lane, span: Span, offset: Offset, start: int) -> Iterator[FilePiece]:
         """A piece belongs to the span in which it begins."""

@@ -3,25 +3,24 @@
 A *place* is a span of a file that is read front to back. Lanes that share one each keep a share of its rows.
 """
 
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from shardmark.checkpoint.cursor import Bookmark
+from shardmark.checkpoint.cursor import Bookmark, require
 from shardmark.checkpoint.plan import SourcePlan
-from shardmark.formats.reader import FILE_START, FilePiece, Offset
+from shardmark.formats.reader import FILE_START, FULL, FilePiece, Offset
 from shardmark.order.deal import Span
-from shardmark.order.layout import EVERY_ROW, Layout, Place, Spread
-from shardmark.order.seeds import GOLDEN, derive_seed, permutation
-from shardmark.pipeline.block import Block, join
+from shardmark.order.layout import EVERY_ROW, Balance, Layout, Place, Spread
+from shardmark.order.seeds import derive_seed
+from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Node
 from shardmark.pipeline.tee import Tee, TeeReader
+from shardmark.sources import own_rows
 from shardmark.sources.source import Source
 
 C = TypeVar("C")
@@ -40,6 +39,8 @@ class Files(Protocol):
     done_before: float  # the share of those bytes that earlier plans have already read in this pass
 
     def is_excluded(self, file: int) -> bool: ...
+
+    def file_in_source(self, file: int) -> int: ...
 
     def pieces(self, lane: Lane, span: Span, offset: Offset, start: int) -> Iterator[FilePiece]:
         """The pieces of a span, as ``Reader.pieces`` gives them."""
@@ -60,9 +61,7 @@ class Unfinished(NamedTuple):
 class PlaceReader(Node[C]):
     """Reads the files of a source, or else some ``leftovers`` of them.
 
-    ``number`` is the source's index among the sources of its recipe, which goes into the origins of its rows. Under a
-    shuffle, a piece starts at a random row and wraps around. It is permuted instead if the plan ``scatters``, or if
-    lanes share it.
+    ``number`` is the source's index among the sources of its recipe, which goes into the origins of its rows.
     """
 
     def __init__(self, source: Source, plan: SourcePlan, number: int, leftovers: Files | None = None) -> None:
@@ -71,6 +70,7 @@ class PlaceReader(Node[C]):
         self.plan_of_reading = plan
         self.policy = source.policy
         self._number = number
+        self._has_exact_sizes = bool(plan.consecutive) and source.reader.access() == "seeking"
 
     @abstractmethod
     def unfinished(self, lane: Lane, places: Sequence[Place], bookmark: Bookmark) -> list[Unfinished]:
@@ -82,9 +82,18 @@ class PlaceReader(Node[C]):
     def layout(self, lane: Lane) -> Layout:
         plan, seed = self.plan_of_reading, self._seed(lane)
         spread = Spread(plan.cuts, plan.open_places)
-        tolerance = _EXACT_TOLERANCE if plan.needs_equal_lanes else _LOOSE_TOLERANCE
-        make = partial(Layout, self.files.weights, self.files.unit_bytes, lane.count, spread, seed, tolerance)
+
+        def make() -> Layout:
+            return Layout(self.files.weights, self.files.unit_bytes, lane.count, spread, seed, self._balance())
+
         return lane.context.share((id(self), seed, lane.count), make)
+
+    def count_reads(self, lane: Lane, processes: Sequence[Sequence[int]]) -> float:
+        """The share of the data that is read in a pass by these processes, each of which has some lanes."""
+        layout = self.layout(lane)
+        read = [{place.number: place for index in own for place in layout.places(index)} for own in processes]
+        places = (place._replace(share=EVERY_ROW) for own in read for place in own.values())
+        return sum(map(self.share_of_data, places))
 
     def count_open_places(self, lane: Lane) -> int:
         places = self.layout(lane).places(lane.index)
@@ -98,6 +107,15 @@ class PlaceReader(Node[C]):
     def share_of_data(self, place: Place) -> float:
         """A place's share of the source's bytes. Excluded files count for neither."""
         return 0 if self.files.is_excluded(place.span.file) else self.weigh(place) / self.files.included_bytes
+
+    def share_of_samples(self, place: Place) -> float:
+        """The same in samples, if the plan has weighed the files."""
+        densities, weights = self.plan_of_reading.densities, self.source.weights
+        if not densities:
+            return self.share_of_data(place)
+        included = (file for file in range(len(weights)) if not self.source.is_excluded(file))
+        mean = sum(weights[file] * densities[file] for file in included) / self.source.included_bytes
+        return self.share_of_data(place) * densities[self.files.file_in_source(place.span.file)] / max(1, mean)
 
     def read_place(
         self, lane: Lane, layout: Layout | None, place: Place, offset: Offset, start: int
@@ -119,30 +137,47 @@ class PlaceReader(Node[C]):
             pieces = _through(TeeReader(tee, start, partial(pieces_from, start)), pieces_from, start)
         return map(partial(self._load, lane, place), pieces)
 
+    def _balance(self) -> Balance:
+        plan, consecutive = self.plan_of_reading, self.plan_of_reading.consecutive
+        tolerance = _EXACT_TOLERANCE if plan.needs_equal_lanes else _LOOSE_TOLERANCE
+        if consecutive and not consecutive.may_share:
+            tolerance = sys.maxsize
+        require(len(plan.densities) in (0, len(self.source.weights)), "its weights do not fit the files")
+        files = range(len(self.files.weights)) if plan.densities else ()
+        densities = [plan.densities[self.files.file_in_source(file)] for file in files]
+        return Balance(tolerance, densities, plan.shares_within_ranks, consecutive.least_place if consecutive else 0)
+
     def _load(self, lane: Lane, place: Place, piece: FilePiece) -> FilePiece:
         plan = self.plan_of_reading
-        seed = derive_seed(self._seed(lane), place.number, piece.start)
-        own = None if place.share == EVERY_ROW else _stride(piece.rows, place.share, seed)
-        if plan.shuffling and (plan.scatters or own is not None):
-            block = piece.load(permutation(piece.rows, seed) if own is None else own[permutation(len(own), seed)])
+        if plan.consecutive:
+            block = self._consecutive_rows(lane, place, piece, plan.consecutive.rows)
         else:
-            block = piece.load(own)
-            if plan.shuffling and (first := seed % max(1, len(block))):
-                block = join([block.cut(first, len(block)), block.cut(0, first)])
-        block = self.files.select(place.span.file, block)
+            seed = derive_seed(self._seed(lane), place.number, piece.start)
+            block = own_rows.single_rows(piece, place, seed, bool(plan.shuffling), plan.scatters)
+            block = self.files.select(place.span.file, block)
         if piece.skips and not place.share[0]:  # the lane with a place's first share counts its faults
             block = Block(block.data, block.tags, block.skips + piece.skips, block.features)
         return piece.with_rows(block)
 
+    def _consecutive_rows(self, lane: Lane, place: Place, piece: FilePiece, batch_rows: int) -> Block:
+        block = own_rows.in_file_order(self.files.select(place.span.file, piece.load(None)))
+        if place.share == EVERY_ROW:
+            return own_rows.marked(block, place, self._may_join_next_file(place, piece))
+        seed = derive_seed(self._seed(lane), place.number)
+        return own_rows.whole_batches(block, place, self.source.reader, batch_rows, seed)
+
+    def _may_join_next_file(self, place: Place, piece: FilePiece) -> bool:
+        """As in datasets, a batch goes on from the end of a file to the start of another.
+
+        That needs the two not to overlap in time, as they can under a shuffle if the first one's size was a guess.
+        """
+        is_whole_file = self.files is self.source and place.span.high - place.span.low == 1
+        is_on_time = self._has_exact_sizes or not self.plan_of_reading.shuffling
+        return is_whole_file and (is_on_time or (piece.start, piece.stop) == (0, FULL))
+
     def _seed(self, lane: Lane) -> int | None:
         shuffling = self.plan_of_reading.shuffling
         return shuffling and derive_seed(shuffling.seed, lane.key)
-
-
-def _stride(rows: int, share: tuple[float, float], seed: int) -> NDArray[np.intp]:
-    """The indices of a share of so many rows. Multiples of the golden ratio space them evenly, whatever the share."""
-    spots = ((np.arange(rows, dtype=np.uint64) * GOLDEN + np.uint64(seed)) >> np.uint64(11)) / 2.0**53
-    return np.flatnonzero((spots >= share[0]) & (spots < share[1]))
 
 
 def _through(

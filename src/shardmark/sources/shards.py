@@ -1,5 +1,6 @@
 """Reads a source that has no sizes, such as a generator. A lane takes equal numbers of rows from its places in turn."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -40,6 +41,7 @@ class ByShards(Node[ShardsCursor]):
         self.source = source
         self.policy = source.policy
         self._shuffling = plan.shuffling
+        self._is_consecutive = bool(plan.consecutive)
         self._number = number
 
     def inputs(self) -> dict[str, AnyNode]:
@@ -52,6 +54,14 @@ class ByShards(Node[ShardsCursor]):
 
     def count_open_places(self, lane: Lane) -> int:
         return len(self._deal(lane).places(0))
+
+    def count_reads(self, lane: Lane, processes: Sequence[Sequence[int]]) -> float:
+        """The share of the shards that is read in a pass by these processes, each of which has some lanes."""
+        deal, shards = self._deal(lane), 0
+        for own in processes:
+            spans = (span for index in own for place in deal.places(index) for span in deal.spans(place))
+            shards += len({span.file for span in spans if span.splits_units(1) or span.cut(1)})
+        return shards / max(1, self.source.units or 1)
 
     def open(self, lane: Lane, cursor: ShardsCursor | None) -> Blocks[ShardsCursor]:
         lane = replace(lane, source=self._number)
@@ -70,7 +80,7 @@ class ByShards(Node[ShardsCursor]):
         source, seed, spread = self.source, None, 1
         if self._shuffling:
             seed = derive_seed(self._shuffling.seed, lane.key)
-            spread = self._shuffling.spread or default_spread(lane.count)
+            spread = 1 if self._is_consecutive else self._shuffling.spread or default_spread(lane.count)
         assert source.units is not None
         make = partial(Deal, source.weights, source.units, lane.count, spread, seed)
         return lane.context.share((id(self), seed, lane.count), make)

@@ -16,9 +16,11 @@ from shardmark.order.seeds import derive_seed, digest
 from shardmark.order.sizes import SIZES
 from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane, all_columns
+from shardmark.pipeline.needs import Counting
 from shardmark.pipeline.node import Blocks, Node
 from shardmark.pipeline.read_ahead import Cost, ReadAhead
 from shardmark.sources.holdout import Holdout, Selection
+from shardmark.sources.numbering import RowNumbers
 from shardmark.storage.files import describe_files
 
 T = TypeVar("T")
@@ -57,6 +59,7 @@ class Extent(NamedTuple):
 class Source(Node[object]):
     """``prepare`` must have been called before its files are read."""
 
+    keeps_neighbours = True
     done_before = 0.0  # as ``Files`` in places.py asks: no earlier plan has read any of it
 
     def __init__(
@@ -72,6 +75,7 @@ class Source(Node[object]):
         self.holdouts = holdouts
         self.excluded: frozenset[int] = frozenset()  # files that keep their places, and are not read
         self.added: Sequence[frozenset[int]] = ()  # for each pattern of ``added=``, the files that it names
+        self.before_skips: Source | None = None  # the same without the rows that a recipe's ``skip`` leaves out
         self._readers = readers
         self._reader: Reader | None = None
         self._readers_of_files = readers_of_files
@@ -87,6 +91,7 @@ class Source(Node[object]):
         self.units: int | None = None  # how many parts are best read whole, such as row groups
         self.unit_bytes: float | None = None  # their mean size, if the reader can seek to them
         self.footprint = Footprint(0, 0)
+        self.row_numbers: RowNumbers | None = None  # once they have been counted
 
     def open(self, lane: Lane, cursor: object) -> Blocks[object]:
         raise NotImplementedError  # the node that the plan puts on top reads it
@@ -108,6 +113,13 @@ class Source(Node[object]):
         return self.has_sizes
 
     @property
+    def gives_rows_once(self) -> bool:  # type: ignore[override]
+        return self.has_sizes
+
+    def runs_user_code(self) -> bool:
+        return not self.described.pure
+
+    @property
     def is_small(self) -> bool:
         return self.nbytes <= SIZES.small_source
 
@@ -122,15 +134,25 @@ class Source(Node[object]):
         if take is not None:
             stop = start + take if stop is None else min(stop, start + take)
         rows = RowRange(start if stop is None else min(start, stop), stop)
-        source = Source(self._readers, self._readers_of_files, rows)
-        source.excluded, source.added = self.excluded, self.added
-        return source
+        return self._with(rows, ())
 
     def with_holdout(self, holdout: Holdout) -> "Source":
-        return Source(self._readers, self._readers_of_files, self.rows, (*self.holdouts, holdout))
+        source = self._with(self.rows, (*self.holdouts, holdout))
+        if not holdout.counts_rows:  # its rows are named in the terms of this reader
+            source._reader, source.row_numbers = self.reader, self.row_numbers
+            source.before_skips = self.before_skips or self
+        return source
+
+    def _with(self, rows: RowRange, holdouts: Sequence[Holdout]) -> "Source":
+        source = Source(self._readers, self._readers_of_files, rows, holdouts)
+        source.excluded, source.added, source.declared_features = self.excluded, self.added, self.declared_features
+        return source
 
     def simplified(self) -> "Source":
         """Itself and no copy, so that what ``prepare`` has found is kept."""
+        return self
+
+    def without_counting(self, counting: Counting) -> "Source":
         return self
 
     def read_by(self, kind: str) -> "Source":
@@ -144,15 +166,14 @@ class Source(Node[object]):
                 f"{self.reader.kind!r} reader can. Use the release and the files that the run began with."
             )
         if self._with_other_reader is None:
-            source = Source(self._readers, self._readers_of_files, self.rows, self.holdouts)
-            source._reader, source.excluded, source.added = other, self.excluded, self.added
-            self._with_other_reader = source
+            self._with_other_reader = self._with(self.rows, self.holdouts)
+            self._with_other_reader._reader = other
         return self._with_other_reader
 
     def _usable_seeking_reader(self) -> Reader | None:
         """A seeking reader cannot count the rows in front of a seek, which ``skip``, ``take`` and holdouts need."""
         seeking = self._readers.seeking
-        is_whole = self.rows == ALL_ROWS and not self.holdouts
+        is_whole = self.rows == ALL_ROWS and not any(each.counts_rows for each in self.holdouts)
         return seeking if seeking and is_whole and seeking.can_seek() else None
 
     def without_files(self, added: Collection[int]) -> "Source":
@@ -177,6 +198,11 @@ class Source(Node[object]):
             lines.append(f"rows {self.rows.start} to {self.rows.stop}")
         return (*lines, *self.described.settings())
 
+    def describe(self) -> list[str]:
+        files = len(self.described.listing.locations)
+        steps = [f"{files:,} file{'s' * (files > 1)}" if files else "rows of a generator or a Dataset"]
+        return steps + [f"rows {self.rows.start} to {self.rows.stop or 'the end'}"] * (self.rows != ALL_ROWS)
+
     def exclusion_line(self) -> str:
         return f"exclude({len(self.excluded)} files, {digest(sorted(self.excluded))})" if self.excluded else ""
 
@@ -188,8 +214,9 @@ class Source(Node[object]):
 
     def prepare(self, lane: Lane, saved_extent: Sequence[int] = ()) -> None:
         """Find out once, before any worker starts, what every lane needs."""
-        if self.units is not None:
+        if self.units is not None and tuple(saved_extent) in ((), self.extent):
             return
+        self.row_numbers = self.row_numbers if self.units is None else None
         self.reader.prepare(lane)
         if self.rows != ALL_ROWS:
             self.extent = Extent(*saved_extent) if saved_extent else self._find_extent(lane)
@@ -230,13 +257,16 @@ class Source(Node[object]):
     def is_excluded(self, file: int) -> bool:
         return file in self.excluded
 
+    def file_in_source(self, file: int) -> int:
+        return file
+
     def pieces(self, lane: Lane, span: Span, offset: Offset, start: int) -> Iterator[FilePiece]:
         return self.reader.pieces(self.reader.reading(lane, span, self.bounds(span.file), offset), start)
 
     def select(self, file: int, block: Block) -> Block:
         """What the holdouts leave of a block of a file."""
         for selection in self._selections:
-            block = selection.apply(file, block)
+            block = selection.apply(block)
         return block
 
     def measure_row(self, lane: Lane) -> float:
@@ -261,12 +291,14 @@ class Source(Node[object]):
         return Extent(*first) if self.rows.stop is None else Extent(*first, *self._find_row(lane, self.rows.stop))
 
     def _find_row(self, lane: Lane, row: int) -> tuple[int, int]:
-        """The file that holds a row of the source, and the reader's offset of it."""
+        """The file that holds a row of the source, and the reader's offset of it. Excluded files have no rows."""
         if not row:
             return 0, 0
         sizes = self.reader.sizes()
         for file, size in enumerate(sizes):
-            seen, offset = self.reader.find(self.reader.reading(lane, Span(file)), row) if size else (0, None)
+            if not size or file in self.excluded:
+                continue
+            seen, offset = self.reader.find(self.reader.reading(lane, Span(file)), row)
             if offset is not None:
                 return file, offset
             row -= seen

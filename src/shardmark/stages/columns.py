@@ -19,6 +19,10 @@ class Columns(BlockStage):
         self.names = names
         self.only = only
 
+    def derive_features(self) -> Mapping[str, Any] | None:
+        features = self.parent.features
+        return features and self._renamed(features, [name for name in features if self.names.get(name)])
+
     def input_lane(self, lane: Lane) -> Lane:
         return replace(lane, wants=partial(self._is_wanted, lane))
 

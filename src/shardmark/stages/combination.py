@@ -53,6 +53,14 @@ class Combination(Node[DrawCursor]):
                 lines[name] = lines[name] + bottom.lines_when_nested()
         return lines
 
+    def derive_features(self) -> Mapping[str, Any] | None:
+        first, *others = (node.features for node in self.sources.values())
+        return first if all(each == first for each in others) else None
+
+    def describe(self) -> list[str]:
+        inputs = (f"{name!r}: {' > '.join(node.describe())}" for name, node in self.sources.items())
+        return [f"{self.label} of {{{', '.join(inputs)}}}"]
+
     def overall(self, done: list[float]) -> float:
         """How far it is, given how far its inputs are."""
         if self._bytes is None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmark.checkpoint.cursor import require
+from shardmark.checkpoint.cursor import parse_cursor, require
 from shardmark.checkpoint.plan import CombinationPlan, NodePlan
 from shardmark.order.draws import DRAWS, LaneOrder, pick_by_weight
 from shardmark.pipeline.block import join
@@ -23,6 +23,9 @@ class Concatenate(Interleave):
     """Under a shuffle it merges its inputs by time. If some cannot tell theirs, it draws by their bytes."""
 
     tells_time = True
+    keeps_neighbours = True
+    gives_rows_once = True
+    remedy = ""
 
     def __init__(self, sources: Mapping[str, AnyNode]) -> None:
         super().__init__(sources, None, "concatenate")
@@ -33,7 +36,7 @@ class Concatenate(Interleave):
 
     def input_needs(self, needs: Needs) -> Needs:
         needs_time = needs.needs_time or self._merges_by_time(needs)
-        return replace(needs, feeds_shuffle=False, feeds_samples=False, needs_time=needs_time)
+        return replace(needs, feeds_shuffle=False, feeds_samples=False, needs_file_order=False, needs_time=needs_time)
 
     def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> CombinationPlan:
         return CombinationPlan(inputs, self.label, needs.run, bool(needs.shuffling), self._merges_by_time(needs))
@@ -58,6 +61,13 @@ class MergeByTime(Combination):
     def input_cursors(self, cursor: DrawCursor) -> list[tuple[AnyNode, object]]:
         require(cursor.bookmarks.keys() <= self.sources.keys(), "a cursor names an input that is not there")
         return [(self.sources[name], bookmark.cursor) for name, bookmark in cursor.bookmarks.items()]
+
+    def input_lane(self, lane: Lane, name: str) -> Lane:
+        return replace(super().input_lane(lane, name), needs_time=True)
+
+    def time_of(self, saved: object) -> float:
+        bookmarks = (parse_cursor(DrawCursor, saved) or FIRST_DRAW).bookmarks
+        return max((self.sources[name].time_at(each) for name, each in bookmarks.items()), default=0.0)
 
     def open(self, lane: Lane, cursor: DrawCursor | None) -> Blocks[DrawCursor]:
         draws = Draws(self, lane, cursor or FIRST_DRAW)

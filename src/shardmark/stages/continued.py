@@ -65,7 +65,7 @@ def as_old_lane(lane: Lane, old: OldLane) -> Lane:
         lane,
         index=old.number,
         count=old.lanes,
-        key=(lane.key[0], *old.key),
+        key=(lane.key[0] if old.epoch is None else old.epoch, *old.key),
         neighbours=lane.neighbours if old.lanes == lane.count else (old.number,),
         passes=old.passes,
         is_continued=old.is_continued,

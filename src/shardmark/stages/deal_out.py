@@ -1,7 +1,7 @@
 """Runs its input as fewer lanes, called teams, and deals each team's rows out to the lanes that belong to it.
 
-Lane ``i`` belongs to team ``i % teams``. Each process that has a lane of a team runs that team once, so this is for
-little data: where lanes by themselves would be no fair samples, or would each lose a remainder.
+Lane ``i`` belongs to team ``i % teams``. Each process that has a lane of a team runs that team once, so it is for
+where lanes by themselves would be no fair samples, would each lose a remainder, or would give other rows than datasets.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmark.checkpoint.cursor import START, Count, require
+from shardmark.checkpoint.cursor import START, Count, parse_cursor, require
 from shardmark.checkpoint.plan import DealPlan
 from shardmark.order.seeds import GOLDEN, derive_seed, random_keys
 from shardmark.pipeline import checks
@@ -21,10 +21,12 @@ from shardmark.pipeline.lane import Gauge, Lane
 from shardmark.pipeline.node import AnyNode, Blocks
 from shardmark.pipeline.stage import SingleInput, StageCursor
 from shardmark.pipeline.tee import Tee, TeeReader
+from shardmark.sources.source import Source
 
 _MOST_CHUNK_ROWS = 512
 _CHUNK_ROWS_A_MEMBER = 16
 _MOST_MEMBERS_FOR_RUNS = 64
+_NOTABLE_REPEATS = 16
 
 
 def count_members(plan: DealPlan, lane: int, lanes: int) -> int:
@@ -68,9 +70,31 @@ class DealOut(SingleInput[DealCursor]):
         super().__init__(parent, "")
         self._plan = plan
 
+    def warning_if_repeated(self, processes: int, is_endless: bool) -> str | None:
+        """Repeating the work on small data costs little, unless that goes on for ever on many processes."""
+        teams = self._plan.teams
+        cause = next((node for node in self.parent.main_line() if node.remedy), None)
+        is_large = any(not source.is_small for source in self.find(Source))
+        if is_large and cause and processes > teams:
+            pieces = "one piece" if teams == 1 else f"only {teams} pieces"
+            return (
+                f"{cause.label} must run in {pieces} to give the right rows, so the {processes} processes repeat "
+                f"each other's work up to there, your functions included. {cause.remedy}"
+            )
+        if is_endless and not is_large and self.parent.calls_functions() and processes >= _NOTABLE_REPEATS * teams:
+            return (
+                f"A small source is mapped by {processes // teams} processes alike in every pass, to give the right "
+                "rows. If that is slow, shuffle it before your functions, or map it once as a Dataset and pass that."
+            )
+        return None
+
     def input_cursors(self, cursor: DealCursor) -> list[tuple[AnyNode, object]]:
         require(cursor.chunk < 1 << 40, "a cursor lies beyond any data")
         return [(self.parent, cursor.input.cursor)]
+
+    def time_of(self, saved: object) -> float:
+        cursor = parse_cursor(DealCursor, saved)
+        return self.parent.time_at(cursor.input) if cursor else 0.0
 
     def open(self, lane: Lane, cursor: DealCursor | None) -> Blocks[DealCursor]:
         cursor = cursor or DealCursor(START, 0)

@@ -1,52 +1,45 @@
-"""The steps of datasets that count rows through a whole stream: ``skip``, ``take`` and ``with_indices``.
-
-Where they cannot be moved down to the files, they need their input as one lane and unshuffled.
-"""
+"""Chains of datasets that count rows through a whole stream, and so run as one lane and unshuffled."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 import msgspec
 
-from shardmark.checkpoint.cursor import START, Count
+from shardmark.checkpoint.cursor import START
 from shardmark.checkpoint.plan import Kind, NodePlan, StagePlan
 from shardmark.checkpoint.state import Fingerprint
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.needs import Look, Needs, Size
 from shardmark.pipeline.node import AnyNode, Blocks, Node
-from shardmark.pipeline.stage import Stage, StageCursor
+from shardmark.pipeline.stage import Stage
 from shardmark.pipeline.stream import RowStream
+from shardmark.stages.slice import SliceCursor, in_one_piece
 
 _ROWS = 256
 
 
-class SliceCursor(StageCursor, frozen=True):
-    rows_in: Count
-
-
 class FileOrder(Stage[SliceCursor]):
-    """Passes on its input's rows from ``skip`` up to ``stop``. ``cause`` names the step, for the warning."""
+    """Passes on its input's rows up to ``stop``. ``cause`` names the step, for the warning."""
 
     start = SliceCursor(START, 0)
     kind = Kind.FILTERS
     needs_file_order = True
     tells_time = False
 
-    def __init__(self, parent: AnyNode, cause: str, skip: int = 0, stop: int | None = None) -> None:
+    def __init__(self, parent: AnyNode, cause: str, stop: int | None = None) -> None:
         super().__init__(parent, "")
         self.cause = cause
-        self.skip = skip
         self.stop = stop
         self.endless = False
 
     def with_inputs(self, inputs: dict[str, AnyNode]) -> AnyNode:
-        return FileOrder(inputs[""], self.cause, self.skip, self.stop)
+        return FileOrder(inputs[""], self.cause, self.stop)
 
     def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> StagePlan:
         return msgspec.structs.replace(super().plan(inputs, needs), label=self.cause)
 
     def input_needs(self, needs: Needs) -> Needs:
-        return replace(super().input_needs(needs), shuffling=None)
+        return replace(needs.regrouped(), shuffling=None)
 
     def estimate(self, inputs: Size) -> Size:
         return inputs if self.stop is None else inputs.at_most(self.stop)
@@ -58,17 +51,13 @@ class FileOrder(Stage[SliceCursor]):
         return {"run once in each process, up to": self.cause}
 
     def warning_at_start(self) -> str:
-        return (
-            f"{self.cause} needs its input in one piece, so each worker of each rank runs the chain up to there, "
-            "your functions included. Put that step first in the chain, or the costly ones after it."
-        )
+        return in_one_piece(self.cause)
 
     def blocks(self, rows: RowStream, lane: Lane, cursor: SliceCursor) -> Blocks[SliceCursor]:
         rows_in = cursor.rows_in
         while block := rows.next(_ROWS if self.stop is None else max(0, min(_ROWS, self.stop - rows_in))):
-            kept = block.cut(min(len(block), max(0, self.skip - rows_in)), len(block))
             rows_in += len(block)
-            yield replace(kept, skips=block.skips), SliceCursor(rows.bookmark(), rows_in)
+            yield block, SliceCursor(rows.bookmark(), rows_in)
 
 
 class WholeChain(Node[object]):
@@ -87,6 +76,9 @@ class WholeChain(Node[object]):
 
     def inputs(self) -> dict[str, AnyNode]:
         return {"": self.as_source}
+
+    def describe(self) -> list[str]:
+        return self.in_stages.describe()
 
     def simplified(self) -> AnyNode:
         return self.in_stages.simplified()

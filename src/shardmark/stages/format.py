@@ -35,6 +35,9 @@ class Format(BlockStage):
     def converter(self, lane: Lane) -> Callable[[Block], Block]:
         return _Formatter(self.formatting, lane, self.policy).convert
 
+    def derive_features(self) -> Mapping[str, Any] | None:
+        return self.formatting.features or self.parent.features
+
 
 class Reformat(BlockStage):
     """``cast_column`` and ``with_format``: it changes some of what an earlier formatting says, and keeps the rest."""
@@ -58,6 +61,10 @@ class Reformat(BlockStage):
 
         return convert
 
+    def derive_features(self) -> Mapping[str, Any] | None:
+        features = self.parent.features
+        return features and {**features, **self._features}
+
     def _formatting(self, block: Block) -> Formatting:
         earlier = getattr(getattr(block.decode, "__self__", None), "formatting", Formatting(None))
         kind = self._kind if self._sets_kind else earlier.kind
@@ -73,7 +80,7 @@ class _Formatter:
         self.formatting = formatting
         self._lane = lane
         self._policy = policy
-        self._caster = Caster(formatting.features, lane.wants) if formatting.features else None
+        self._caster = Caster(formatting.features, lane.wants, keeps_others=True) if formatting.features else None
         self._features = self._caster.features if self._caster else None
         self._decodes = any(map(require_decoding, (self._features or {}).values()))
         self._has_decoders = self._decodes and has_decoders(self._features)
@@ -107,6 +114,16 @@ class _Formatter:
         return Block(data, block.tags, block.skips, self._features)
 
     def _from_stored(self, data: Data) -> list[Any]:
+        """Fields that the features lack, since only later rows have them, are left as they are."""
+        features = self._features
+        widest = max(map(len, data), default=0) if isinstance(data, list) else data.num_columns
+        if features is None or widest <= len(features):
+            return self._from_declared(data)
+        rows = plain_rows(data)
+        declared = self._from_declared([{name: row[name] for name in features} for row in rows])
+        return [{**row, **decoded} for row, decoded in zip(rows, declared)]
+
+    def _from_declared(self, data: Data) -> list[Any]:
         if not self.formatting.kind:
             return list(map(self._decode, plain_rows(data)))
         # Row by row, as datasets does: one null among its neighbours would turn a row's integer into a float.

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardmark.checkpoint.cursor import START, Bookmark, require
-from shardmark.checkpoint.plan import CombinationPlan, NodePlan
+from shardmark.checkpoint.plan import CombinationPlan, Kind, NodePlan
 from shardmark.order.draws import DRAWS, LaneOrder, Schedule, pick_by_weight
 from shardmark.order.topology import largest_divisor
 from shardmark.pipeline.block import Block, join
@@ -18,12 +18,14 @@ from shardmark.stages.combination import FIRST_DRAW, Combination, DrawCursor, Dr
 from shardmark.stages.repeat import Repeat, RepeatCursor
 
 _LEAST_DRAWN_ROWS = 200  # for each lane, of the input that stops it
+_LEAST_UNCOUNTED_FILES = 64  # for each lane
 _SECOND_PASS = Bookmark(RepeatCursor(1, None), 0)
 
 
 class Interleave(Combination):
     """Without weights, the inputs take turns. Under any strategy but the two named here, each row comes once."""
 
+    remedy = "Use mix() in its place, which needs no lanes that are alike, or filter after the interleave."
     planned: CombinationPlan  # of the node that runs
 
     def __init__(self, sources: Mapping[str, AnyNode], weights: dict[str, float] | None, strategy: str) -> None:
@@ -48,11 +50,16 @@ class Interleave(Combination):
             return needs.lanes
         if look.is_small(self):
             return 1
+        # Files' sizes do not tell what a filter or a generator gives, so only very many make the lanes alike.
+        uncounted = [node for node in self.sources.values() if not all(map(_goes_by_size, node.main_line()))]
+        alike = min((look.count_files(node) / _LEAST_UNCOUNTED_FILES for node in uncounted), default=needs.lanes)
+        if alike < 2:
+            return 1
         rows = {name: look.size(node).rows for name, node in self.sources.items()}
         weights = self.schedule[0][1] if self.schedule else dict.fromkeys(self.sources, 1.0)
         by_lifetime = sorted(self._drawn, key=lambda name: rows[name] / weights[name])
         stopping = by_lifetime[0 if self._stops_at_first else -1]
-        return largest_divisor(needs.lanes, rows[stopping] / _LEAST_DRAWN_ROWS)
+        return largest_divisor(needs.lanes, min(alike, rows[stopping] / _LEAST_DRAWN_ROWS))
 
     def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> CombinationPlan:
         return CombinationPlan(inputs, self.label, needs.run, restarts_inputs=self._restarts)
@@ -131,3 +138,8 @@ class Interleave(Combination):
         if name in draws.spent:
             return block, False
         return join([block, *stream.take_skips()]), stream.load() is None
+
+
+def _goes_by_size(node: AnyNode) -> bool:
+    """Whether lanes that have read as many rows of the files get as many from this node."""
+    return node.kind not in (Kind.FILTERS, Kind.REGROUPS) if node.inputs() else node.gives_rows_once

@@ -4,6 +4,7 @@ import copy
 import math
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ class Mix(Combination):
     """An input that runs out retires, and the others share its weight."""
 
     by_tokens = False
+    mixes_rows = True
     planned: MixturePlan  # of the node that runs
 
     def __init__(self, sources: Mapping[str, AnyNode], schedule: Schedule, label: str = "mix") -> None:
@@ -38,6 +40,9 @@ class Mix(Combination):
 
     def mixture_weights(self) -> Schedule:
         return self.schedule
+
+    def input_needs(self, needs: Needs) -> Needs:
+        return replace(super().input_needs(needs), counts_tokens=needs.counts_tokens or self.by_tokens)
 
     def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> MixturePlan:
         can_retire = not all(node.endless for node in self.sources.values())

@@ -1,15 +1,19 @@
 """Packs documents into sequences of one length: end to end, or each whole within one sequence."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any
 
 import numpy as np
+from datasets import List, Value
 
 from shardmark.checkpoint.cursor import START, Bookmark, Count, require
 from shardmark.checkpoint.plan import Kind
 from shardmark.checkpoint.state import State
 from shardmark.order.seeds import derive_seed, permutation
+from shardmark.order.topology import largest_divisor
 from shardmark.pipeline import checks
 from shardmark.pipeline.block import Skip
 from shardmark.pipeline.lane import Lane
@@ -19,12 +23,17 @@ from shardmark.pipeline.origins import NOWHERE, first_code
 from shardmark.pipeline.stage import S, Stage, StageCursor, WindowCursor, moved_on
 from shardmark.pipeline.stream import RowStream
 from shardmark.stages.pack_documents import IGNORED, Documents, Segment
+from shardmark.stages.pack_losses import check_features
 from shardmark.stages.pack_sequences import SequenceFormat
 from shardmark.stages.tokenize import DOCUMENTS, Tokenize, special_id
 from shardmark.stages.transform import Transform
 
 _LEAST_SEQUENCES = 100  # for each lane, which drops half a sequence on average
 _BYTES_PER_TOKEN = 12  # three times what text has, to err towards fewer lanes
+_SEQUENCES_FOR_ONE_DROPPED = 200  # which is 0.5%
+# Data that is large enough even at these extremes needs no trial.
+_MOST_BYTES_PER_TOKEN = 10_000
+_STRICTEST_FILTER = 1000
 
 
 @dataclass(frozen=True)
@@ -62,15 +71,27 @@ class Pack(Stage[S]):
             )
         separator = None if eos is False else eos
         pads = (packing.pad_token_id, separator, special_id(parent, "eos_token_id"), 0)
-        columns = () if packing.columns is None and _has_only_ids(parent) else packing.columns
+        named_pad = next(pad for pad in pads if pad is not None)  # the tokenizer has its own line of the fingerprint
+        own_pad = special_id(parent, "pad_token_id")
+        self.pad = named_pad if packing.pad_token_id is not None or own_pad is None else own_pad
         self.packing = packing
-        self.pad = next(pad for pad in pads if pad is not None)
+        has_own_ids = _has_only_ids(parent)
+        columns = () if packing.columns is None and has_own_ids else packing.columns
+        if packing.columns is None:
+            check_features(parent.features or {})
         # Where documents do not attend to each other, none can predict the next one's first token.
         self.joins_labels = packing.shift and packing.mode == "concat" and not packing.position_ids
         self.documents = Documents(
-            columns, separator, parent.policy, packing.bos_token_id, packing.shift, self.joins_labels
+            columns,
+            separator,
+            parent.policy,
+            packing.bos_token_id,
+            packing.shift,
+            self.joins_labels,
+            has_own_ids,
+            refuses_media=packing.columns is None,
         )
-        has_labels = packing.labels or packing.remainder == "pad"
+        has_labels = packing.labels or packing.remainder == "pad" or packing.mode == "whole"  # they mark the padding
         self.format = SequenceFormat(
             packing.seq_len, packing.position_ids, has_labels, packing.shift, packing.source_ids
         )
@@ -82,14 +103,24 @@ class Pack(Stage[S]):
         if packing.bos_token_id is not None:
             settings.append(f"bos={packing.bos_token_id}")
         if packing.mode == "whole":
-            settings += [f"pad={self.pad}", f"window={packing.window}"]
+            settings += [f"pad={named_pad}", f"window={packing.window}"]
         elif packing.remainder == "pad":
-            settings += [f"pad={self.pad}", "remainder=pad"]
+            settings += [f"pad={named_pad}", "remainder=pad"]
         settings += [name for name in ("position_ids", "labels", "shift", "source_ids") if getattr(packing, name)]
         super().__init__(parent, f"pack({', '.join(settings)})")
 
     def count_teams(self, look: Look, needs: Needs) -> int:
         return needs.lanes if look.lanes_are_pinned else super().count_teams(look, needs)
+
+    def derive_features(self) -> Mapping[str, Any] | None:
+        if self.documents.columns is None or self.documents.columns:  # the types of carried columns are the rows' own
+            return None
+        added = {"position_ids": self.format.position_ids, "labels": self.format.labels or self.packing.shift}
+        names = ["input_ids", *compress(added, added.values()), *["source_ids"] * self.packing.source_ids]
+        return dict.fromkeys(names, List(Value("int64"), self.packing.seq_len))
+
+    def input_needs(self, needs: Needs) -> Needs:
+        return replace(super().input_needs(needs), counts_tokens=True)
 
     def input_lane(self, lane: Lane) -> Lane:
         return replace(lane, wants=self.documents.wants)
@@ -116,6 +147,7 @@ class ConcatCursor(StageCursor, frozen=True):
 
 class ConcatPack(Pack[ConcatCursor]):
     start = ConcatCursor(START, 0)
+    remedy = 'There are few tokens for so many lanes. Save the rows that are left, or pass remainder="pad".'
 
     def __init__(self, parent: AnyNode, packing: Packing) -> None:
         super().__init__(parent, packing)
@@ -126,6 +158,18 @@ class ConcatPack(Pack[ConcatCursor]):
     def comes_after_repeat(self) -> bool:
         """So that the last tokens of a pass go into a sequence with the first of the next."""
         return self.packing.remainder == "drop"
+
+    def count_teams(self, look: Look, needs: Needs) -> int:
+        """Each drops under one sequence. Only a trial tells how many tokens the rows have that a filter leaves."""
+        teams = super().count_teams(look, needs)
+        if teams == 1 or self.endless or self.packing.remainder != "drop":
+            return teams
+        enough = teams * _SEQUENCES_FOR_ONE_DROPPED
+        is_filtered = any(node.kind in (Kind.FILTERS, Kind.REGROUPS) for _, node in self.parent.nodes())
+        most_bytes_a_token = _MOST_BYTES_PER_TOKEN * (_STRICTEST_FILTER if is_filtered else 1)
+        if look.count_bytes(self.parent) >= enough * self.packing.seq_len * most_bytes_a_token:
+            return teams
+        return largest_divisor(teams, look.measure_rows(self, enough) / _SEQUENCES_FOR_ONE_DROPPED)
 
     def warning_at_end(self, state: State) -> str | None:
         dropped = state.count_dropped_tokens()

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from shardmark.pipeline.block import Block, Skip
 from shardmark.pipeline.lane import FaultPolicy, Lane
 from shardmark.pipeline.origins import Trace, trace
+from shardmark.stages.pack_losses import MODEL_INPUTS, check_rows
 
 IGNORED = -100
 """The label that losses leave out."""
@@ -63,15 +64,21 @@ class Documents:
     bos: int | None
     shifts: bool  # the labels to the left by one
     joins_labels: bool  # so that a document's last label is the next one's first token
+    has_own_ids: bool  # ``tokenize`` made them, so a mask among the columns is not theirs
+    refuses_media: bool
 
     def wants(self, column: str) -> bool:
-        return self.columns is None or column == "input_ids" or column in self.columns
+        if self.columns is None or column == "input_ids" or column in self.columns:
+            return True
+        return (column == "attention_mask" and not self.has_own_ids) or (self.refuses_media and column in MODEL_INPUTS)
 
     def read(self, lane: Lane, block: Block) -> tuple[list[Segment], tuple[Skip, ...]]:
         """A block's documents, and its skips with those of the rows that cannot be packed."""
         block = lane.decoded(block)
         columns = per_token_columns(block) if self.columns is None else self.columns
-        flatten = partial(_flatten_all, [name for name in columns if name not in _NOT_CARRIED])
+        if self.refuses_media:
+            check_rows(lane, block, [*_NOT_CARRIED, *columns])
+        flatten = partial(_flatten_all, [name for name in columns if name not in _NOT_CARRIED], not self.has_own_ids)
         try:
             arrays, lengths = flatten(block)
         except (KeyError, TypeError, ValueError):
@@ -172,7 +179,7 @@ def _holds_numbers(kind: pa.DataType) -> bool:
     return any(test(kind.value_type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean))
 
 
-def _flatten_all(carried: list[str], block: Block) -> tuple[Arrays, NDArray[Any]]:
+def _flatten_all(carried: list[str], obeys_mask: bool, block: Block) -> tuple[Arrays, NDArray[Any]]:
     """The ids and each carried column end to end, and the documents' lengths."""
     if not block.tags:
         return {}, np.zeros(0, np.int64)
@@ -184,7 +191,25 @@ def _flatten_all(carried: list[str], block: Block) -> tuple[Arrays, NDArray[Any]
         arrays[name], counts = _flatten(block, name)
         if not np.array_equal(counts, lengths):
             raise ValueError(f"{name!r} has {counts[0]} values for {lengths[0]} tokens; see pack(columns=)")
-    return arrays, lengths
+    is_masked = obeys_mask and "attention_mask" in block.column_names()
+    return _without_padding(arrays, lengths, block) if is_masked else (arrays, lengths)
+
+
+def _without_padding(arrays: Arrays, lengths: NDArray[Any], block: Block) -> tuple[Arrays, NDArray[Any]]:
+    """Leave out the tokens whose ``attention_mask`` is 0. A row that has no mask has no padding."""
+    has_mask = list_lengths(block, "attention_mask") != _NO_LIST
+    if not has_mask.any():
+        return arrays, lengths
+    mask, counts = _flatten(block if has_mask.all() else block.pick(np.flatnonzero(has_mask)), "attention_mask")
+    if mask.all():
+        return arrays, lengths
+    if not np.array_equal(counts, lengths[has_mask]):
+        raise ValueError(f"'attention_mask' has {counts[0]} values for {lengths[0]} tokens")
+    is_real = np.ones(lengths.sum(), bool)
+    is_real[np.repeat(has_mask, lengths)] = mask != 0
+    real_before = np.concatenate([[0], np.cumsum(is_real)])
+    ends = np.cumsum(lengths)
+    return {name: array[is_real] for name, array in arrays.items()}, real_before[ends] - real_before[ends - lengths]
 
 
 def _flatten(block: Block, name: str) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -27,6 +27,8 @@ class Repeat(SingleInput[RepeatCursor]):
     cursor_type = RepeatCursor
     runs_as_team = True
     tells_time = True
+    keeps_neighbours = True
+    gives_rows_once = False
 
     def __init__(self, parent: AnyNode, times: int | None, first_pass: int = 0) -> None:
         super().__init__(parent, f"repeat({times})")
@@ -45,7 +47,7 @@ class Repeat(SingleInput[RepeatCursor]):
         return inputs.times(math.inf if self.times is None and any(inputs) else self.times or 0)
 
     def input_needs(self, needs: Needs) -> Needs:
-        return replace(super().input_needs(needs), needs_equal_lanes=True)
+        return replace(super().input_needs(needs), needs_equal_lanes=True, needs_file_order=needs.needs_file_order)
 
     def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> RepeatPlan:
         return RepeatPlan(inputs[""], self.times)

@@ -20,10 +20,13 @@ class Shuffle(Stage[PartCursor]):
     kind = Kind.REORDERS
     runs_as_team = True
     sets_gauge = True
+    mixes_rows = True
 
-    def __init__(self, parent: AnyNode, shuffling: Shuffling) -> None:
+    def __init__(self, parent: AnyNode, shuffling: Shuffling, least_places: int = 0) -> None:
+        """A lane of large data reads at least so many places at once, whatever memory they take."""
         super().__init__(parent, "shuffle(seed={}, buffer_size={}, spread={})".format(*shuffling))
         self.shuffling = shuffling
+        self._least_places = least_places
         self.most_rows_held = shuffling.buffer_size
 
     def blocks(self, rows: RowStream, lane: Lane, cursor: PartCursor) -> Blocks[PartCursor]:
@@ -41,4 +44,6 @@ class Shuffle(Stage[PartCursor]):
 
     def input_needs(self, needs: Needs) -> Needs:
         below = super().input_needs(needs)
-        return below if self.is_needless(needs) else replace(below, shuffling=self.shuffling, feeds_shuffle=True)
+        if self.is_needless(needs):
+            return below
+        return replace(below, shuffling=self.shuffling, feeds_shuffle=True, least_places=self._least_places)

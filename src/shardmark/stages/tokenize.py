@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from datasets import List, Value
 
 from shardmark.checkpoint.cursor import START
 from shardmark.checkpoint.plan import Kind
@@ -44,6 +45,14 @@ class Tokenize(Stage[StageCursor]):
         if not self.label:
             self._update_label()
         return super().simplified()
+
+    def describe(self) -> list[str]:
+        return [*self.parent.describe(), f"tokenize({self.column!r})"]
+
+    def derive_features(self) -> Mapping[str, Any] | None:
+        features = self.parent.features
+        others = {name: each for name, each in (features or {}).items() if name != self.column}
+        return features and others | {"input_ids": List(Value("int64"))}
 
     def explained(self) -> Mapping[str, str]:
         return {"encoders": self.encoder.name}

@@ -48,7 +48,7 @@ class Caller:
         self._lane = lane
         self._formatter = get_formatter(call.kind)
 
-    def apply(self, block: Block, indices: range) -> Block:
+    def apply(self, block: Block, indices: Sequence[int]) -> Block:
         """The function's rows for a block that has some, with the skips of those on which it failed."""
         block = replace(block, skips=())
         is_table = isinstance(self._formatter, TableFormatter)
@@ -61,15 +61,15 @@ class Caller:
             return join([self._together(block.cut(i, i + 1), indices[i : i + 1]) for i in range(len(block))])
         return result
 
-    def _together(self, block: Block, indices: range) -> Block:
+    def _together(self, block: Block, indices: Sequence[int]) -> Block:
         if self._call.takes_rows:
             return self._on_buffer(block)
         if not isinstance(self._formatter, TableFormatter):
             return self._on_batch(block, indices)
-        caster = Caster(block.features) if block.features else None
+        caster = Caster(block.features, keeps_others=True) if block.features else None
         return self._on_table(block, list(indices) if self._call.batched else indices[0], caster)
 
-    def _on_rows(self, block: Block, indices: range) -> Block:
+    def _on_rows(self, block: Block, indices: Sequence[int]) -> Block:
         rows, tags = self._lane.rows(block), block.tags
         results = self._results([dict(row) for row in rows], indices, tags)
         skips: tuple[Skip, ...] = ()
@@ -100,7 +100,7 @@ class Caller:
     def _skip(self, failure: _Failure, tag: Tag) -> Skip:
         return Skip(self._lane.context.origins.branch(first_code(tag)), 1, 0, str(failure.error))
 
-    def _on_batch(self, block: Block, indices: range) -> Block:
+    def _on_batch(self, block: Block, indices: Sequence[int]) -> Block:
         batch = self._as_batch(block)
         [result] = self._results([dict(batch)], [list(indices)], block.tags)
         if isinstance(result, _Failure):

@@ -3,11 +3,18 @@
 The addresses are secrets. They stay in memory, and a pickled book is empty.
 """
 
+import atexit
+import fcntl
 import hashlib
 import mmap
+import os
+import tempfile
+import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import IO, Any
 
 _SLOTS = 2048
 _SLOT_BYTES = 4096
@@ -16,14 +23,16 @@ _MOST_OWN = 4096
 _ASKING = "?"  # in a slot while somebody asks
 _PATIENCE_SECONDS = 2.0  # with the one who asks, who may have been killed
 _POLL_SECONDS = 0.005
+_THREAD_LOCKS: dict[int, threading.Lock] = {}  # by process, since a fork may inherit one that is taken
 
 
 class AddressBook:
-    """It takes no lock, which a killed worker might keep. A slot that is torn or overwritten costs one request."""
+    """A slot that another URL has overwritten costs one request. No lock is held while an address is asked for."""
 
     def __init__(self) -> None:
         self._own: dict[str, str] = {}
         self._shared = mmap.mmap(-1, _SLOTS * _SLOT_BYTES)  # a fork shares it; only pages in use take up memory
+        _lock_file()  # so that forks have the same
 
     def __reduce__(self) -> Any:
         return AddressBook, ()
@@ -33,19 +42,28 @@ class AddressBook:
         if (address := self._own.get(url, expired)) != expired:
             return address
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while (address := self._read(url)) == _ASKING and time.monotonic() < deadline:
+        while (address := self._read_or_claim(url, expired)) == _ASKING and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        if address in ("", _ASKING, expired):
+        if address in ("", _ASKING):
             address = ""
-            self._write(url, _ASKING)
             try:
                 address = ask()
             finally:
-                self._write(url, address)
+                with _alone_at(_slot_start(url)):
+                    self._write(url, address)
         if len(self._own) >= _MOST_OWN:
             self._own.pop(next(iter(dict(self._own)), ""), None)
         self._own[url] = address
         return address
+
+    def _read_or_claim(self, url: str, expired: str) -> str:
+        """Empty if the caller is to ask, which the slot then tells all others."""
+        with _alone_at(_slot_start(url)):
+            address = self._read(url)
+            if address not in ("", expired):
+                return address
+            self._write(url, _ASKING)
+            return ""
 
     def _read(self, url: str) -> str:
         start = _slot_start(url)
@@ -57,6 +75,26 @@ class AddressBook:
         start = _slot_start(url)
         slot = (_check(url, address.encode()) + address.encode() + b"\0")[:_SLOT_BYTES]  # if cut, it fails its check
         self._shared[start : start + len(slot)] = slot
+
+
+@cache
+def _lock_file() -> IO[bytes]:
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    atexit.register(file.close)
+    return file
+
+
+@contextmanager
+def _alone_at(start: int) -> Iterator[None]:
+    """Lock a slot against threads and forks. The system frees such a lock when its holder is killed."""
+    with _THREAD_LOCKS.setdefault(os.getpid(), threading.Lock()):
+        with suppress(OSError):  # without locks, an address is now and then asked for twice
+            fcntl.lockf(_lock_file(), fcntl.LOCK_EX, 1, start)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                fcntl.lockf(_lock_file(), fcntl.LOCK_UN, 1, start)
 
 
 def _check(url: str, address: bytes) -> bytes:

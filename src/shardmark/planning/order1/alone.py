@@ -21,13 +21,10 @@ from shardmark.checkpoint.plan import (
 )
 from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.order.sequence import samples_before
-from shardmark.pipeline.needs import Needs
-from shardmark.pipeline.node import AnyNode
 from shardmark.planning.change import Change
-from shardmark.planning.planner import Planner, plan_node
+from shardmark.planning.planner import Planner
 from shardmark.planning.shapes import of_recipe
 from shardmark.planning.spots import Level, Spot, top_level
-from shardmark.sources.source import Source
 
 _PART = re.compile(r"iterated alone, as part (\d{1,7}) of ([1-9]\d{0,6})")
 
@@ -66,7 +63,8 @@ def passes_to_finish(state: State, tree: NodePlan) -> dict[str, int]:
 
 def restarted(saved: State, fresh: State, planner: Planner, levels: list[Level]) -> tuple[State, int]:
     """As ``Change.restarted``, for one part of several."""
-    state, rows_again = Change(saved, fresh, _WithoutTeams(planner), levels).restarted()
+    planner.decider.forms_teams = False  # a team would deal its rows to the lanes of other parts too
+    state, rows_again = Change(saved, fresh, planner, levels).restarted()
     assert state.plan.tree and state.last_change
     state.plan = replace(state.plan, tree=rewritten(state.plan.tree, lambda node: _lane_by_lane(node, state.lanes)))
     state.cursors = {lane: replace(cursor, count=0) for lane, cursor in state.cursors.items()}
@@ -84,21 +82,3 @@ def _lane_by_lane(node: NodePlan, lanes: int) -> NodePlan:
         by_lane[number] = (OldLane(len(nodes), 0, 1, (number,), 0, START, 0, True, False),)
         nodes.append(replace(node, lanes=tuple(old for old in node.lanes if old.number == number)))
     return OldLanesPlan(tuple(nodes), tuple(by_lane))
-
-
-class _WithoutTeams(Planner):
-    """A team would deal its rows to the lanes of other parts too."""
-
-    def __init__(self, planner: Planner) -> None:
-        super().__init__(planner.builder, lanes_are_pinned=True)
-
-    def plan(self, lanes: int, run: int) -> NodePlan:
-        for branch, source in self.builder.sources:
-            self.builder.prepare(branch, source)
-        return plan_node(self.builder.root, Needs(lanes, lanes, run), self)
-
-    def count_teams(self, node: AnyNode, needs: Needs) -> int:
-        return needs.lanes
-
-    def count_affordable_places(self, source: Source, needs: Needs) -> int:
-        return self.look.count_affordable_places(source, needs)

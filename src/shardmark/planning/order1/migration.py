@@ -15,6 +15,7 @@ from shardmark.planning import weights
 from shardmark.planning.migration import bottom_levels
 from shardmark.planning.order1 import alone
 from shardmark.planning.order1.old_plan import OrderOnePlan, weights_of
+from shardmark.planning.order1.recipe import has_begun
 from shardmark.planning.planner import Planner
 from shardmark.planning.shapes import of_recipe
 from shardmark.planning.spots import Level, Notes, Spot, draw_cursor, levels_below
@@ -27,7 +28,7 @@ def migrate(state: State, fresh: State, planner: Planner) -> list[Level] | None:
     """The levels at the sources. None if the epoch has not begun, and so is simply planned afresh."""
     old, state.old_plan = state.old_plan, None
     assert old
-    if not state.position:
+    if not has_begun(state):
         state.findings, state.cursors, state.ends, state.dropped = {}, {}, {}, {}
         return None
     tree = OrderOnePlan(state, old).tree()

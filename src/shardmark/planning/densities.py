@@ -1,0 +1,63 @@
+"""Weighs a few files by their rows or tokens, where equal bytes would not give the lanes equal numbers of samples."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
+import numpy as np
+
+from shardmark.errors import DataError, FetchError
+from shardmark.formats.reader import FILE_START, FULL
+from shardmark.order.deal import Span
+from shardmark.order.seeds import permutation
+from shardmark.pipeline.block import content_bytes
+from shardmark.pipeline.lane import Lane
+from shardmark.pipeline.needs import Size
+from shardmark.sources.source import Source
+
+_FIRST_FILES = 16  # if these are alike, all are taken to be
+_MOST_DIFFERENCE = 1.15  # between files that count as alike
+_LARGEST_DENSITY = 999
+_MEASURED_ROWS = 64
+_THREADS = 8
+
+
+def measure_file(source: Source, lane: Lane, file: int) -> Size:
+    """The size of all of a file, from its first piece."""
+    for piece in source.pieces(lane, Span(file), FILE_START, 0):
+        if sample := piece.rows and piece.load(np.arange(0, piece.rows, -(-piece.rows // _MEASURED_ROWS))):
+            rows = piece.rows * FULL / (piece.stop - piece.start)
+            return Size(rows, rows * content_bytes(sample) / max(1, len(sample)))
+    return Size(0, 0)
+
+
+def find_densities(source: Source, lane: Lane, counts_tokens: bool) -> tuple[int, ...]:
+    """For each file, its samples a byte in proportion to the others'. Empty if they are alike."""
+    files = [file for file, weight in enumerate(source.weights) if weight and file not in source.excluded]
+    if len(files) < 2:
+        return ()
+
+    def density_of(file: int) -> float:
+        if not counts_tokens and (profile := source.reader.profile(file)) and profile.unit_rows is not None:
+            return profile.unit_rows / profile.unit_bytes
+        try:
+            size = measure_file(source, lane, file)
+        except FetchError:
+            raise
+        except DataError:  # the run itself will say so
+            return 0
+        return (size.nbytes if counts_tokens else size.rows) / source.weights[file]
+
+    files = [files[index] for index in permutation(len(files), 0)]
+    found = _measure_all(density_of, files[:_FIRST_FILES])
+    if not found or max(found.values()) <= _MOST_DIFFERENCE * min(found.values()):
+        return ()
+    found |= _measure_all(density_of, files[_FIRST_FILES:])
+    usual, scale = median(found.values()), _LARGEST_DENSITY / max(found.values())
+    return tuple(max(1, round(found.get(file, usual) * scale)) for file in range(len(source.weights)))
+
+
+def _measure_all(density_of: Callable[[int], float], files: list[int]) -> dict[int, float]:
+    """Without the files that have no rows."""
+    with ThreadPoolExecutor(_THREADS) as threads:
+        return {file: density for file, density in zip(files, threads.map(density_of, files)) if density}
