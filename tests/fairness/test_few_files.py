@@ -51,11 +51,27 @@ def test_rows_that_differ_tenfold_do_not_drift(tmp_path, world_size, batched):
     assert unseen_and_repeated([row["id"] for row in first_pass], 11_000)[0] < 0.03
 
 
+@pytest.mark.parametrize("seed", [0, 3])
+def test_long_rows_that_wait_for_a_large_batch_do_not_pile_up_at_the_end(tmp_path, seed):
+    data = StatefulIterableDataset(files(tmp_path, [(500, 400), (5000, 30)] * 4))
+    got = samples(on_cluster(data.map(same, batched=True, batch_size=200).shuffle(seed), 1, 32))
+    assert worst_tenth([len(row["text"]) > 100 for row in got], [len(row["text"]) for row in got]) < 0.07
+
+
 def test_long_rows_do_not_drift_among_more_files_than_a_lane_has_open(tmp_path):
     shapes = [(10, 1000)] * 80 + [(200, 45)] * 80
     got = samples(on_cluster(StatefulIterableDataset(files(tmp_path, shapes, "parquet")).shuffle(0, 50), 1))
     assert sorted(row["id"] for row in got) == list(range(16_800))
     assert worst_tenth([row["label"] < 80 for row in got], [len(row["text"]) for row in got]) < 0.07
+
+
+@pytest.mark.parametrize("rare", [(3, 4), (11, 30), (22, 39)])
+def test_a_rare_kind_of_file_does_not_drift(tmp_path, rare):
+    """Two of forty files have half of the rows, and a third kind lies between."""
+    shapes = [(2000, 6) if label in rare else (200, 100) if label == 17 else (100, 200) for label in range(40)]
+    got = samples(on_cluster(StatefulIterableDataset(files(tmp_path, shapes)).shuffle(0, 50), 1))
+    assert sorted(row["id"] for row in got) == list(range(7900))
+    assert worst_tenth([row["label"] in rare for row in got]) < 0.07
 
 
 def test_a_filter_that_thins_some_files_causes_no_drift(tmp_path):

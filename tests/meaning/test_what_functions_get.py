@@ -200,17 +200,23 @@ def test_the_search_for_the_first_draw_of_new_weights_is_not_noticed(tmp_path):
     assert sorted(head + ids(resumed(loader(5), state))) == list(range(1090))
 
 
-def test_a_function_that_a_fork_cannot_run_is_tried_in_this_process(tmp_path):
+def test_a_function_that_a_fork_cannot_run_notices_no_trial_either(tmp_path):
     """It fails as torch does in a fork of a process that uses CUDA."""
-    process = os.getpid()
+    process, seen, model = os.getpid(), set(), torch.nn.Identity()
+    model.users = set()
 
     def on_the_gpu(each):
         if os.getpid() != process:
             raise RuntimeError("Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, ...")
-        return each["id"] % 2
+        is_new = each["id"] // 2 not in seen
+        seen.add(each["id"] // 2)
+        model.users.add(id(seen))
+        return is_new
 
     loader = StatefulDataLoader(recipe(write(tmp_path, [30, 9])).filter(on_the_gpu).with_length(), 4)
-    assert (len(loader), loader.peek()["id"].tolist()) == (5, [1, 3, 5, 7])
+    assert (len(loader), loader.peek()["id"].tolist()) == (5, [0, 2, 4, 6])
+    assert model.users and not seen  # the trials had sets of their own, and this model
+    assert ids(loader) == list(range(0, 39, 2))
     assert "Cannot re-initialize CUDA in forked subprocess" in inspect.getsource(torch.cuda._lazy_init)
 
 

@@ -22,7 +22,7 @@ from shardmark.loader.indexed import IndexedAdapter, sampler_rank, warn_of_own_g
 from shardmark.loader.lightning_hooks import TrainingBatches, UnknownLightningError, calling_fit_loop
 from shardmark.loader.pinning import pinned
 from shardmark.loader.streams import StreamAdapter
-from shardmark.pipeline.forking import needs_this_process
+from shardmark.pipeline.forking import copy_with_same_models, needs_this_process
 from shardmark.pipeline.origins import Origin
 from shardmark.planning.change import ChangeReport
 from shardmark.planning.in_use import without_finished_passes
@@ -269,7 +269,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         except DataError as error:
             if not needs_this_process(error) or self.num_workers:
                 raise
-            step = self._loop.peek(adapter, state, InlineExecutor(adapter.work))
+            step = self._loop.peek(adapter, state, InlineExecutor(copy_with_same_models(adapter.work)))
         if step is None:
             raise IndexError(f"Epoch {state.epoch} has no batch {state.step}.")
         return self._to_device(step.batch)

@@ -1,6 +1,7 @@
 """Runs users' functions on trial in a copy of this process, so that nothing that they remember can notice it."""
 
 import gc
+import io
 import os
 import pickle
 import signal
@@ -15,22 +16,36 @@ from shardmark.errors import portable
 T = TypeVar("T")
 
 
-def in_a_fork(function: Callable[[], T]) -> T:
-    """The function's result, which must pickle, or its exception. It must start any threads that it needs itself."""
-    try:
-        return _in_a_child(function)
-    except Exception as error:
-        if not needs_this_process(error):
-            raise
-    return function()
-
-
 def needs_this_process(error: Exception) -> bool:
     """Whether a function failed in a fork only because it uses the GPU, which a fork cannot."""
     return "Cannot re-initialize CUDA in forked subprocess" in str(error)
 
 
-def _in_a_child(function: Callable[[], T]) -> T:
+def copy_with_same_models(value: T) -> T:
+    """A copy that serves in place of a fork. Functions get their own closures, objects and script's globals.
+
+    Models are shared with the original, since the GPU may have no room for a second one.
+    """
+    models: list[torch.nn.Module] = []
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, each: object) -> int | None:
+            if not isinstance(each, torch.nn.Module):
+                return None
+            models.append(each)
+            return len(models) - 1
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> torch.nn.Module:
+            return models[number]
+
+    Pickler(pickled := io.BytesIO()).dump(value)
+    twin: T = Unpickler(io.BytesIO(pickled.getvalue())).load()
+    return twin
+
+
+def in_a_fork(function: Callable[[], T]) -> T:
+    """The function's result, which must pickle, or its exception. It must start any threads that it needs itself."""
     reading, writing = os.pipe()
     with open(reading, "rb") as answer:
         with open(writing, "wb") as pipe:

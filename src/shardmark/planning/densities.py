@@ -1,6 +1,5 @@
 """Weighs a few files by their rows or tokens, where equal bytes would not give the lanes equal numbers of samples."""
 
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
@@ -9,17 +8,15 @@ import numpy as np
 from shardmark.errors import DataError, FetchError
 from shardmark.formats.reader import FILE_START, FULL
 from shardmark.order.deal import Span
-from shardmark.order.seeds import permutation
 from shardmark.pipeline.block import content_bytes
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.needs import Size
 from shardmark.sources.source import Source
 
-_FIRST_FILES = 16  # if these are alike, all are taken to be
 _MOST_DIFFERENCE = 1.15  # between files that count as alike
 _LARGEST_DENSITY = 999
 _MEASURED_ROWS = 64
-_THREADS = 8
+_THREADS = 16
 
 
 def measure_file(source: Source, lane: Lane, file: int) -> Size:
@@ -32,8 +29,11 @@ def measure_file(source: Source, lane: Lane, file: int) -> Size:
 
 
 def find_densities(source: Source, lane: Lane, counts_tokens: bool) -> tuple[int, ...]:
-    """For each file, its samples a byte in proportion to the others'. Empty if they are alike."""
-    files = [file for file, weight in enumerate(source.weights) if weight and file not in source.excluded]
+    """For each file, its samples a byte in proportion to the others'. Empty if they are alike.
+
+    Each file is measured, since one that is unlike the others can hold much of the data.
+    """
+    files = source.included_files
     if len(files) < 2:
         return ()
 
@@ -48,16 +48,9 @@ def find_densities(source: Source, lane: Lane, counts_tokens: bool) -> tuple[int
             return 0
         return (size.nbytes if counts_tokens else size.rows) / source.weights[file]
 
-    files = [files[index] for index in permutation(len(files), 0)]
-    found = _measure_all(density_of, files[:_FIRST_FILES])
+    with ThreadPoolExecutor(_THREADS) as threads:
+        found = {file: density for file, density in zip(files, threads.map(density_of, files)) if density}
     if not found or max(found.values()) <= _MOST_DIFFERENCE * min(found.values()):
         return ()
-    found |= _measure_all(density_of, files[_FIRST_FILES:])
     usual, scale = median(found.values()), _LARGEST_DENSITY / max(found.values())
     return tuple(max(1, round(found.get(file, usual) * scale)) for file in range(len(source.weights)))
-
-
-def _measure_all(density_of: Callable[[int], float], files: list[int]) -> dict[int, float]:
-    """Without the files that have no rows."""
-    with ThreadPoolExecutor(_THREADS) as threads:
-        return {file: density for file, density in zip(files, threads.map(density_of, files)) if density}

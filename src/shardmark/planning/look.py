@@ -161,7 +161,7 @@ class DataLook:
             return Size(0, 0)
         files = [source.largest_file]
         if not source.is_small and len(source.weights) <= _MEASURED_FILES:
-            files = [file for file, weight in enumerate(source.weights) if weight and file not in source.excluded]
+            files = source.included_files
         sizes = [measure_file(source, self._lane_for(source), file) for file in files]
         measured = Size(sum(size.rows for size in sizes), sum(size.nbytes for size in sizes))
         return measured.times(source.nbytes / max(1, sum(source.weights[file] for file in files)))

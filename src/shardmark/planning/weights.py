@@ -172,12 +172,12 @@ def find_first_draws(state: State, root: AnyNode, lanes: Iterable[Lane]) -> dict
         for change in (each for each in pending if each.position not in draws):
             members = range(team, state.lanes, mixture.lanes)
             probe = with_fields(lane, neighbours=members, scope=(change.position,), weights=LaneWeights(dict(draws)))
-            draws[change.position] = unnoticed(root, partial(_count_draws_on_trial, state, root, probe, change))
+            draws[change.position] = unnoticed(root, partial(_count_draws_on_trial, state, probe, change), root)
         found[lane.index] = {change.position: draws[change.position] for change in pending}
     return found
 
 
-def _count_draws_on_trial(state: State, root: AnyNode, probe: Lane, change: WeightChange) -> int:
+def _count_draws_on_trial(state: State, probe: Lane, change: WeightChange, root: AnyNode) -> int:
     with closing(ProcessContext(probe.neighbours, probe.context.origins)) as context:
         return _count_draws_taken(state, root, with_fields(probe, context=context), change)
 

@@ -111,10 +111,10 @@ def _count(recipe: Recipe, state: State) -> int:
     """Run the recipe once, with no more lanes open than a rank has."""
     counter = Recipe(recipe.described, recipe.seed, lambda lane, block, start: None, recipe.cluster)
     counter.prepare(state)
-    return unnoticed(counter.root, partial(_count_in_lanes, counter, state))
+    return unnoticed(counter.root, partial(_count_in_lanes, state), counter)
 
 
-def _count_in_lanes(counter: Recipe, state: State) -> int:
+def _count_in_lanes(state: State, counter: Recipe) -> int:
     samples = 0
     for first in range(0, state.lanes, LANES_PER_RANK):
         lanes = range(first, min(first + LANES_PER_RANK, state.lanes))

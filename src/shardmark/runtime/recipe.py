@@ -4,7 +4,6 @@ import heapq
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
 
 from shardmark.checkpoint.plan import Plan
 from shardmark.checkpoint.state import LaneCursor, State
@@ -95,7 +94,7 @@ class Recipe:
     def passes_checks(self, state: State, lanes: Sequence[int]) -> bool:
         """Whether these lanes, opened at their cursors, pass over the same rows as when the state was saved."""
         self.prepare(state)
-        return unnoticed(self.root, partial(self._passes_checks, state, lanes))
+        return unnoticed(self.root, lambda recipe: recipe._passes_checks(state, lanes), self)
 
     def _passes_checks(self, state: State, lanes: Sequence[int]) -> bool:
         try:

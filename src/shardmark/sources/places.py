@@ -113,8 +113,7 @@ class PlaceReader(Node[C]):
         densities, weights = self.plan_of_reading.densities, self.source.weights
         if not densities:
             return self.share_of_data(place)
-        included = (file for file in range(len(weights)) if not self.source.is_excluded(file))
-        mean = sum(weights[file] * densities[file] for file in included) / self.source.included_bytes
+        mean = sum(weights[file] * densities[file] for file in self.source.included_files) / self.source.included_bytes
         return self.share_of_data(place) * densities[self.files.file_in_source(place.span.file)] / max(1, mean)
 
     def read_place(

@@ -233,6 +233,11 @@ class Source(Node[object]):
             self.unit_bytes = self.nbytes / self.units
 
     @property
+    def included_files(self) -> list[int]:
+        """Those that have something to read, and are not excluded."""
+        return [file for file, weight in enumerate(self.weights) if weight and file not in self.excluded]
+
+    @property
     def largest_file(self) -> int:
         return self.weights.index(max(self.weights))
 

@@ -19,7 +19,7 @@ from shardmark.pipeline.stream import RowStream
 
 _LEAST_CHUNK_ROWS = 64
 _MOST_CHUNK_ROWS = 1024
-_RECENT_CHUNKS = 2  # rows of so many last chunks may wait for the next round
+_RECENT_CHUNKS = 1  # so many last chunks' rows may wait for the next round; more would pile up at the end of the pass
 PATIENCE = 1.25
 """A place may take so many times as long to fill a batch as it would if all went at one pace."""
 
