@@ -18,6 +18,7 @@ HUB = Hub(SCRATCH)
 os.environ |= HUB.env | {"HF_DATASETS_CACHE": f"{SCRATCH}/.cache", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 import datasets  # noqa: E402
+import torch  # noqa: E402
 
 datasets.config.USE_PARQUET_EXPORT = False
 datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
@@ -33,6 +34,7 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    torch.manual_seed(0)  # which a loader takes if it is given no seed, in a module's fixtures too
     # .ci/run installs FFmpeg whenever this program is missing, so no test is skipped there.
     if item.get_closest_marker("ffmpeg") and not shutil.which("ffmpeg"):
         pytest.skip("decoding audio needs FFmpeg")

@@ -45,7 +45,7 @@ def forms(data):
         "sampler of batches": {"batch_size": None, "sampler": BatchSampler(RandomSampler(data), 4, False)},
         "own generator": {
             "batch_size": 4,
-            "sampler": torch_data.SubsetRandomSampler(range(22), torch.Generator().manual_seed(random.getrandbits(30))),
+            "sampler": torch_data.SubsetRandomSampler(range(22), torch.Generator().manual_seed(5)),
         },
         "uneven": {"batch_sampler": Uneven()},
     }
@@ -64,7 +64,7 @@ class Counting(torch_data.IterableDataset):
 
     def __init__(self, size, split="", shuffle=None):
         self.size, self.split, self.shuffle = size, split, shuffle
-        self.generator = torch.Generator().manual_seed(random.getrandbits(30))
+        self.generator = torch.Generator().manual_seed(5 + (dist.get_rank() if dist.is_initialized() else 0))
 
     def order(self):
         order = (

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any, Literal
+from typing import Any, Literal, SupportsInt
 
 import datasets
 import torch
@@ -17,7 +17,7 @@ from shardmark.checkpoint.plan import MAX_LANES
 from shardmark.distributed.ranks import DataRank, given_rank
 from shardmark.errors import agreed, printable, whole_number
 from shardmark.hf.translate import stream_of, translate
-from shardmark.hf.tree import node_split
+from shardmark.hf.tree import epoch_of, has_loaded_state, node_split
 from shardmark.loader.recipe_adapter import Definition, SampleAdapter
 from shardmark.order.layout import Shuffling
 from shardmark.pipeline.lane import FaultPolicy
@@ -96,7 +96,10 @@ class StatefulIterableDataset(IterableDataset[Any]):
         self._rank = given_rank(rank, world_size)
         if isinstance(source, datasets.Dataset):
             source = stream_of(source)
+        self._epoch_of_stream: SupportsInt = 0
         if isinstance(source, datasets.IterableDataset):
+            refuse_loaded_state(source)
+            self._epoch_of_stream = epoch_of(source)
             self._rank = agreed("rank and world size", self._rank, node_split(source))
             policy = FaultPolicy(skips, whole_number("max_skipped", max_skipped, 0), retry_seconds)
             cache = None if cache_dir is None else DiskCache(cache_dir, cache_size)
@@ -138,11 +141,14 @@ class StatefulIterableDataset(IterableDataset[Any]):
         lines += [f"lanes: {self._lanes}"] * bool(self._lanes)
         return "StatefulIterableDataset({\n" + ",\n".join(f"    {printable(line)}" for line in lines) + "\n})"
 
-    def shuffle(self, seed: int = 0, buffer_size: int = 1000, spread: int | None = None) -> "StatefulIterableDataset":
+    def shuffle(
+        self, seed: int | None = None, buffer_size: int = 1000, spread: int | None = None
+    ) -> "StatefulIterableDataset":
         """Shuffle, anew in each epoch and pass.
 
         Args:
-            seed: The same on every rank.
+            seed: The same on every rank. By default it is the loader's. It is 0 without a `StatefulDataLoader`, and
+                before `take`, `skip` and `train_test_split`, whose rows must not depend on a loader.
             buffer_size: The rows that each lane shuffles at a time. A rank has 8 lanes by default.
             spread: How many places in the data a lane reads side by side. By default it is 10, or what fits in memory.
 
@@ -152,8 +158,9 @@ class StatefulIterableDataset(IterableDataset[Any]):
             ```
         """
         places = None if spread is None else whole_number("spread", spread)
-        shuffling = Shuffling(whole_number("seed", seed, 0), whole_number("buffer_size", buffer_size), places)
-        return self._then(Shuffle(self._node, shuffling))
+        own_seed = 0 if seed is None else whole_number("seed", seed, 0)
+        shuffling = Shuffling(own_seed, whole_number("buffer_size", buffer_size), places)
+        return self._then(Shuffle(self._node, shuffling, is_bare=seed is None))
 
     def map(
         self,
@@ -560,7 +567,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
         return recipe
 
     def set_epoch(self, epoch: int) -> None:
-        """Pick the next pass, for use without a `StatefulDataLoader`. Another loader's workers need it to reshuffle.
+        """Pick the next pass, also for a `StatefulDataLoader` over it. Another loader's workers need it to reshuffle.
 
         Args:
             epoch: Counted from 0.
@@ -575,13 +582,21 @@ class StatefulIterableDataset(IterableDataset[Any]):
         self._shared_epoch.announce(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position of this dataset's own iteration. Under a `StatefulDataLoader`, save the loader's.
+        """The position of this dataset's own iteration.
+
+        Raises:
+            RuntimeError: A `StatefulDataLoader` is reading it, and has the position.
 
         Example:
             ```python
             own_state = web.state_dict()
             ```
         """
+        if self._is_read_by_loader:
+            raise RuntimeError(
+                "A StatefulDataLoader reads this dataset, and has the position. "
+                "Use loader.state_dict() and loader.load_state_dict()."
+            )
         progress = self._loop.progress
         if get_worker_info() and progress.finished:  # the epoch goes on in the other workers
             return dump_state(progress.finished)
@@ -599,8 +614,10 @@ class StatefulIterableDataset(IterableDataset[Any]):
             ```
         """
         self._loop.load(self._adapter(), state)
+        self._is_read_by_loader = False
 
     def __iter__(self) -> Iterator[Any]:
+        self._is_read_by_loader = False
         progress = self._loop.progress
         if self._shared_epoch and (epoch := self._shared_epoch.take_news()) is not None:
             progress.set_epoch(epoch)
@@ -637,6 +654,11 @@ class StatefulIterableDataset(IterableDataset[Any]):
         self._node = node
         self._loop = Loop(node.endless)
         self._shared_epoch = None
+        self._is_read_by_loader = False
+
+    def _read_epoch(self) -> tuple[int, int]:
+        """The number of calls of ``set_epoch``, and the last epoch that it or the stream's was given."""
+        return self._shared_epoch.read() if self._shared_epoch else (0, int(self._epoch_of_stream))
 
 
 class _SizedDataset(StatefulIterableDataset):
@@ -658,12 +680,16 @@ class _SharedEpoch:
         self._calls_seen += 1
         self._calls_and_epoch[:] = torch.tensor([self._calls_seen, epoch])
 
+    def read(self) -> tuple[int, int]:
+        calls, epoch = self._calls_and_epoch.tolist()
+        return calls, epoch
+
     def take_news(self) -> int | None:
         """The epoch, if this copy has not seen the last call."""
-        calls, epoch = self._calls_and_epoch.tolist()
+        calls, epoch = self.read()
         is_new = calls != self._calls_seen
         self._calls_seen = calls
-        return int(epoch) if is_new else None
+        return epoch if is_new else None
 
 
 def _as_one_row(batch: dict[str, Any]) -> dict[str, Any]:
@@ -684,6 +710,16 @@ def _skips(on_error: str) -> bool:
     if on_error not in ("raise", "skip"):
         raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
     return on_error == "skip"
+
+
+def refuse_loaded_state(dataset: object) -> None:
+    """A loader has a position of its own, and would start from the top."""
+    is_stream = isinstance(dataset, datasets.IterableDataset) and has_loaded_state(dataset)
+    if is_stream or (isinstance(dataset, StatefulIterableDataset) and dataset._loop.progress.is_as_loaded):
+        raise ValueError(
+            "A state was loaded into the dataset, and a StatefulDataLoader cannot go on from that. "
+            "Save loader.state_dict(), and give it to loader.load_state_dict()."
+        )
 
 
 def as_recipe(source: Any) -> StatefulIterableDataset:

@@ -51,7 +51,7 @@ def _listed(load: Callable[[], Any]) -> StatefulIterableDataset:
         recipe = as_recipe(load())
     except StopIteration as error:
         raise DataError("load_dataset found no row to infer the features from: all the files are empty.") from error
-    recipe.state_dict()  # which looks the files up
+    recipe._adapter().fresh()  # which looks the files up
     return recipe
 
 

@@ -3,6 +3,7 @@
 import math
 from numbers import Integral, Real
 
+from shardmark.checkpoint.plan import Seeds
 from shardmark.checkpoint.state import State
 from shardmark.order.layout import Shuffling
 from shardmark.pipeline.node import AnyNode
@@ -39,7 +40,7 @@ def _count_rows(node: AnyNode) -> float:
     recipe = Recipe(node, 0, None, Cluster())
     if (rows := rows_without_reading(node, recipe)) is not None:
         return rows
-    state: State = recipe.fresh(lanes=1, run=_WINDOW)
+    state: State = recipe.fresh(lanes=1, run=_WINDOW, seeds=Seeds())
     with recipe.planning(state) as planner:
         planner.plan(1, 1)
         root = planner.builder.root

@@ -109,6 +109,7 @@ def test_any_edit_gives_batches_or_a_mismatch_and_nothing_else(makers, data):
     [
         ("shuffled", ("plan", "run"), 10**18),
         ("shuffled", ("plan", "run"), 1e18),
+        ("shuffled", ("plan", "tree", 1, 3), 10**9),
         ("shuffled", ("cursors", "0", 1), []),
         ("shuffled", ("cursors", "0", 1), None),
         ("shuffled", ("cursors", "0", 1, 0), [2, None]),

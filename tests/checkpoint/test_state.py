@@ -63,7 +63,7 @@ def test_a_damaged_state_is_refused(folder, midway, damage, message):
         (lambda f: StatefulDataLoader(recipe(f).shuffle(0, 10), 4, seed=3), "seed=0.*seed=3"),
         (lambda f: StatefulDataLoader(recipe(f).shuffle(0, 11), 4), "buffer_size=10.*buffer_size=11"),
         (lambda f: StatefulDataLoader(recipe(f).shuffle(0, 10).filter(bool), 4), "this loader has.*filter"),
-        (lambda f: StatefulDataLoader(stream(f).shuffle(buffer_size=10), 4), "unseeded"),
+        (lambda f: StatefulDataLoader(stream(f).shuffle(seed=1, buffer_size=10), 4), "seed=0.*seed=[1-9]"),
         (lambda f: StatefulDataLoader(range(120), 4), "map-style"),
     ],
 )

@@ -465,6 +465,8 @@ def run(case, sources, state=None, steps=None, rows_of=lambda loader, batch: [])
     trace = Trace([], [], [], [], earlier_rows)
     for step in zip(*ranks, strict=True):
         batches, (_, padding, last_state, counts, _) = [batch for batch, *_ in step], step[-1]
+        if padding or len(batches[-1] if case.world_size > 1 else ()) not in (0, case.batch_size):
+            batches, padding = _as_whole_batches(batches, padding, case.batch_size)
         if not case.pins_ranks:
             samples = [json.dumps(sample) for batch in batches for sample in batch]
             batches = sorted(samples[: len(samples) - padding])
@@ -473,6 +475,14 @@ def run(case, sources, state=None, steps=None, rows_of=lambda loader, batch: [])
         trace.counts.append(counts if case.world_size == 1 else None)
         trace.rows.append([each for *_, rows in step for each in rows])
     return trace
+
+
+def _as_whole_batches(batches, padding, batch_size):
+    """A last step as formats 1 and 2 laid it out: its samples in whole batches, which repeats filled up."""
+    samples = [sample for batch in batches for sample in batch]
+    real = samples[: len(samples) - padding]
+    whole = [(real[at : at + batch_size] * batch_size)[:batch_size] for at in range(0, len(real), batch_size)]
+    return [whole[rank % len(whole)] for rank in range(len(batches))], len(batches) * batch_size - len(real)
 
 
 def make_loader(case, dataset, rank):

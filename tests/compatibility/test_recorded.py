@@ -38,6 +38,7 @@ NEW_FRESH_ORDERS = {
         *("large parquet", "large parquet on many lanes", "large short lines", "large short streams"),
         *("large text", "large tar", "large arrow"),
     ),
+    "an unseeded generator of its own": ("foreign", "foreign on ranks", "foreign sharded"),
 }
 """By the reason, the cases that start in another order than in format 2. Their states still go on exactly."""
 FRESH_RUNS = [run for run in RUNS if not any(run.values[0]["case"] in names for names in NEW_FRESH_ORDERS.values())]
@@ -113,7 +114,9 @@ def test_a_real_tokenizers_fingerprint_is_as_it_was(corpus, gpt2):
 
 
 def with_intended_breaks(name, parameters):
-    """There are two: ``order=`` is gone, and the ``strict`` of ``load_state_dict`` defaults to the loader's."""
+    """``order=`` is gone. Seeds, and the ``strict`` of ``load_state_dict``, default to the loader's or torch's."""
+    if name in ("shardmark.StatefulDataLoader", "shardmark.StatefulIterableDataset.shuffle"):
+        return [[*each[:2], "None"] if each[0] == "seed" else each for each in parameters]
     if name == "shardmark.StatefulIterableDataset":
         return [each for each in parameters if each[0] != "order"]
     if name == "shardmark.StatefulDataLoader.load_state_dict":

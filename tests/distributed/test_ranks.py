@@ -83,7 +83,8 @@ def test_equal_steps_and_every_row(tmp_path, sizes, world_size, batch_size, drop
     logs = on_ranks(world_size, lambda _: train(StatefulDataLoader(source, batch_size, drop_last=drop_last)))
     got, total = [i for step in steps_of(logs) for i in step], sum(sizes)
     assert len(got) == len(set(got)) == total - drop_last * (total % (world_size * batch_size))
-    assert all(len(batch) == batch_size for log in logs for batch, *_ in log)
+    assert all(len(batch) == batch_size for log in logs for batch, *_ in log[:-1])
+    assert sum(len(batch) for log in logs for batch, *_ in log) - len(got) < world_size
 
 
 def test_a_filter_that_leaves_one_lane_hands_its_batches_over(tmp_path, as_if_large):
@@ -91,7 +92,11 @@ def test_a_filter_that_leaves_one_lane_hands_its_batches_over(tmp_path, as_if_la
 
     def epochs(rank):
         loader = StatefulDataLoader(
-            source.map(calls).filter(lambda row: row["id"] < 95), 4, num_workers=2, persistent_workers=True
+            source.map(calls).filter(lambda row: row["id"] < 95),
+            4,
+            num_workers=2,
+            persistent_workers=True,
+            sharded=False,
         )
         return train(loader), train(loader)
 
@@ -186,13 +191,13 @@ def test_the_rank_is_read_when_iteration_starts(tmp_path):
     assert sorted(i for part in on_ranks(2, lambda _: ids(loader)) for i in part) == list(range(64))
 
 
-@pytest.mark.parametrize("difference", ["seed", "unseeded", "files", "stage", "position", "endless"])
+@pytest.mark.parametrize("difference", ["seed", "files", "stage", "position", "endless"])
 def test_ranks_that_disagree_all_say_so(tmp_path, difference):
     folders = [write(tmp_path / str(size), [size]) for size in (50, 60)]
 
     def run(rank):
         source = stream(folders[rank if difference == "files" else 0])
-        source = {"unseeded": source.shuffle(), "stage": source.map(dict) if rank else source}.get(difference, source)
+        source = source.map(dict) if rank and difference == "stage" else source
         source = source.shuffle(seed=rank).repeat(None) if difference == "endless" else source
         loader = StatefulDataLoader(source, 4, seed=rank * (difference == "seed"))
         loader.skip(rank * (difference == "position"))

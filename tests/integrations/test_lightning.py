@@ -122,3 +122,54 @@ def test_a_lenient_loader_goes_on_with_other_lanes(tmp_path, how):
     [head] = on_ranks(1, lambda _: run(None, lanes=2)[:7])
     [tail] = on_ranks(1, lambda _: run(tmp_path / "step=7.ckpt", lanes=5, strict=False))
     assert sorted(number for batch in head + tail for number in batch) == list(range(72))
+
+
+@pytest.mark.parametrize("kind", ["stream", "map-style"])
+def test_a_loader_that_lightning_rebuilds_gets_its_epoch(tmp_path, kind):
+    data = recipe(write(tmp_path, [15, 7])) if kind == "stream" else [{"id": number} for number in range(22)]
+
+    class Rebuilding(Module):
+        def train_dataloader(self):
+            return StatefulDataLoader(data, 4, shuffle=True)
+
+    def run(rank):
+        module = Rebuilding()
+        make_trainer(
+            max_epochs=4, reload_dataloaders_every_n_epochs=1 + (kind == "stream"), enable_checkpointing=False
+        ).fit(module)
+        return module.seen
+
+    one_loader = StatefulDataLoader(data, 4, shuffle=True)
+    assert on_ranks(1, run) == [[batch["id"].tolist() for _ in range(4) for batch in one_loader]]
+
+
+@pytest.mark.parametrize("how", ["bare", "module"])
+def test_epochs_of_another_length_than_was_counted_are_whole(tmp_path, how):
+    data = recipe(write(tmp_path / "data", [45, 15])).filter(lambda _: torch.rand(()) < 0.5).with_length()
+    one_loader = StatefulDataLoader(data, 2)
+    epochs = [[batch["id"].tolist() for batch in one_loader] for _ in range(5)]
+    assert min(map(len, epochs)) < len(one_loader) < max(map(len, epochs))
+
+    def run(output, resume=None):
+        module, loader, validation = Module(), StatefulDataLoader(data, 2), StatefulDataLoader(range(3))
+        saver = ModelCheckpoint(tmp_path / output, "{epoch}", save_top_k=-1)
+        trainer = make_trainer(max_epochs=5, num_sanity_val_steps=0, callbacks=saver)
+        given = (loader, validation) if how == "bare" else (ResumableDataModule(loader, validation),)
+        trainer.fit(module, *given, ckpt_path=resume)
+        return module.seen, len(module.validated)
+
+    assert on_ranks(1, lambda _: run("a")) == [(sum(epochs, []), 5)]
+    assert on_ranks(1, lambda _: run("b", tmp_path / "a" / "epoch=1.ckpt")[0]) == [sum(epochs[2:], [])]
+
+
+def test_one_batch_an_epoch_is_no_look_and_a_look_before_fit_is(tmp_path):
+    data = recipe(write(tmp_path, [15, 7])).shuffle().with_length()
+
+    def run(rank):
+        module, loader = Module(), StatefulDataLoader(data, 4)
+        next(iter(loader))
+        make_trainer(max_epochs=3, limit_train_batches=1, enable_checkpointing=False).fit(module, loader)
+        return module.seen
+
+    one_loader = StatefulDataLoader(data, 4)
+    assert on_ranks(1, run) == [[list(one_loader)[0]["id"].tolist() for _ in range(3)]]

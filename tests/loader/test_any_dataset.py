@@ -157,7 +157,7 @@ def test_a_foreign_iterable_resumes_through_its_own_state(workers):
         resumed(StatefulDataLoader(Stateful(400, calls), 4, num_workers=1), saved(first))
 
 
-@pytest.mark.parametrize("shuffle", [None, "global", "entropy"])
+@pytest.mark.parametrize("shuffle", [None, "global", "own"])
 def test_an_iterable_that_ignores_workers_is_delivered_once(shuffle):
     loader = StatefulDataLoader(Counting(30, shuffle=shuffle), 4, num_workers=3, persistent_workers=True)
     with pytest.warns(UserWarning, match="only the first worker"):
@@ -187,7 +187,7 @@ def test_a_foreign_iterable_on_ranks(split, shuffle, workers):
 
 def test_uneven_iterables_take_equal_steps_and_unseeded_ones_are_noticed():
     def run(rank):
-        with pytest.warns(UserWarning, match="repeat a batch"):
+        with pytest.warns(UserWarning, match="begin again"):
             batches = take(StatefulDataLoader(Counting(48, "rank uneven"), 4, sharded=True))
         with pytest.warns(UserWarning, match="every row is delivered on every rank"):
             take(StatefulDataLoader(Counting(48, shuffle="entropy"), 4))

@@ -65,6 +65,6 @@ def test_a_new_loop_after_ctrl_c_in_a_notebook_warns(monkeypatch):
     take(loader, 2)
     monkeypatch.setattr(sys, "last_value", KeyboardInterrupt(), raising=False)
     loader.load_state_dict(loader.state_dict())
-    assert take(loader, 1) == [[8, 9, 10, 11]]
-    with pytest.warns(UserWarning, match="interrupted at step 3 of epoch 0"):
+    assert take(loader, 2) == [[8, 9, 10, 11], [12, 13, 14, 15]]
+    with pytest.warns(UserWarning, match="interrupted at step 4 of epoch 0"):
         take(loader)

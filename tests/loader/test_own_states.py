@@ -8,9 +8,8 @@ from contextlib import suppress
 from itertools import islice
 
 import pytest
-import torch
 from support import plain, resumed, saved, take
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sampler, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, Sampler, get_worker_info
 from torchdata.stateful_dataloader import sampler as torchdata_samplers
 
 from shardmark import StatefulDataLoader, StateMismatchError
@@ -275,9 +274,3 @@ def test_a_replay_that_misses_a_left_out_exception_is_refused():
 def test_an_error_in_worker_init_fn_comes_from_iter():
     with pytest.raises(ZeroDivisionError):
         iter(StatefulDataLoader(range(8), num_workers=2, worker_init_fn=lambda _: 1 / 0))
-
-
-def test_a_samplers_own_generator_is_not_ignored_in_silence():
-    sampler = RandomSampler(range(9), generator=torch.Generator().manual_seed(5))
-    with pytest.warns(UserWarning, match="pass seed=5"):
-        StatefulDataLoader(range(9), sampler=sampler)

@@ -326,8 +326,8 @@ def _loader(leg, recipe):
 
 
 def _tokens_without_padding(batch, loader, leg, rank):
-    """The last step of several ranks is filled up at its end with repeats."""
-    real_samples = leg.world_size * leg.batch_size - loader.padding - rank * leg.batch_size
+    """The last step of several ranks may end with repeats. All their batches have one size."""
+    real_samples = (leg.world_size - rank) * len(batch) - loader.padding
     for sample in batch[: max(0, real_samples)]:
         rows = sample["input_ids"] if leg.top == "by length" else [sample["input_ids"]]
         yield from (token for row in rows for token in row if token not in (PAD, EOS))

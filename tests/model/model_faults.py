@@ -7,7 +7,6 @@ mend one, that case passes and so fails the suite. Then move the case to ``MENDE
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import model_checks as checks
 from model_cases import Branch, Case, Cluster, Program, Restart, Steps
 from model_files import File, Source
 from model_steps import (
@@ -53,6 +52,7 @@ MENDED = {
     "explain() of a shuffled mixture": Case(
         Program((Branch(SMALL), Branch(OTHER)), Mix("samples", (1, 1), (1, 1)), Steps(recipe=(Shuffle(0, 10),)))
     ),
+    "the last step of several ranks": Case(single(SMALL), Cluster(world_size=2, batch_size=29)),
     "indices of a map": Case(single(SMALL, recipe=[AddIndex()])),
     "indices of a filter": Case(single(SMALL, recipe=[FilterByIndex()])),
     "batches on several lanes": Case(single(SMALL, chain=[AddPrevious(8)])),
@@ -87,12 +87,3 @@ def unexplained(trial, failures):
     """Those of the failures that no known fault accounts for."""
     excused = {check for fault in KNOWN_FAULTS if fault.applies_to(trial) for check in fault.excuses}
     return {check: message for check, message in failures.items() if check not in excused}
-
-
-@known_fault(
-    "On several ranks, the last step is filled up with repeats until every batch is whole.",
-    [checks.fewer_than_one_sample_a_rank_is_repeated],
-    Case(single(SMALL), Cluster(world_size=2, batch_size=29)),
-)
-def the_last_step_is_filled_up(trial):
-    return any(job.padding and job.cluster.batch_size > 1 for job in trial.broken) and not trial.case.drop_last

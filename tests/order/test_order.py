@@ -61,7 +61,8 @@ def test_each_step_is_dealt_whole_and_evenly(lengths, run, world_size, batch_siz
         gathered = [sample for batch in batches for sample in batch]
         assert sorted(gathered[: len(real)]) == sorted(real)
         assert set(gathered) == set(real)
-        assert world_size == 1 or {len(batch) for batch in batches} == {batch_size}
+        assert len({len(batch) for batch in batches}) == 1
+        assert len(gathered) - len(real) < world_size
         if not ends and not hands_over:
             assert all(topology.reads(rank, lane) for rank, batch in enumerate(batches) for lane, _ in batch)
 

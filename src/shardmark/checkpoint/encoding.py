@@ -4,6 +4,7 @@ This checks what can be checked without the recipe. The cursors within are check
 """
 
 import math
+import re
 import zlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ import msgspec
 
 from shardmark.checkpoint.cursor import require
 from shardmark.checkpoint.old_formats import OldPlan
-from shardmark.checkpoint.plan import MAX_LANES, MixturePlan, Plan, find
+from shardmark.checkpoint.plan import MAX_LANES, MixturePlan, Plan, Seeds, find
 from shardmark.checkpoint.state import State
 from shardmark.errors import StateMismatchError, damaged_state
 from shardmark.order.draws import Schedule
@@ -54,11 +55,18 @@ def parse_state(saved: object) -> State:
 def _take_old_fields(state: State, old: OldPlan, saved_format: int) -> None:
     require(old.order <= saved_format, "its order is newer than its format")
     require(old.lanes <= MAX_LANES, "it has too many lanes")
-    state.plan, state.old_plan = Plan(old.lanes, old.run), old
+    state.plan, state.old_plan = Plan(old.lanes, old.run, _old_seeds(state)), old
     state.weights = old.eras[-1][1] if old.eras else None
     if saved_format == 1:  # its pack took eos_token_id=False for token 0
         for lines in state.fingerprint.values():
             lines[:] = [line.replace("eos=False", "eos=0") if line.startswith("pack(") else line for line in lines]
+
+
+def _old_seeds(state: State) -> Seeds:
+    """The old formats name the loader's seed only in the fingerprint, after a ``DistributedSampler``'s."""
+    lines = (re.fullmatch(r"seed=([0-9]{1,100})", line) for line in reversed(state.fingerprint.get("", [])))
+    seed = next((int(line[1]) for line in lines if line), 0)
+    return Seeds(seed, seed, seed, are_of_old_format=True)
 
 
 def _checksum(body: bytes) -> str:

@@ -7,6 +7,8 @@ from shardmark.checkpoint.state import Fingerprint, State
 from shardmark.errors import StateMismatchError, warn
 
 BRANCH_SEPARATOR = " > "
+DIGEST_OF = "digest of "
+"""A reader option whose name begins so is compared only if both states have it."""
 
 
 def branch_name(*names: str) -> str:
@@ -42,7 +44,12 @@ def check_same_recipe(saved: State, fresh: State) -> None:
     theirs, ours = saved.fingerprint, fresh.fingerprint
     if saved.weights and fresh.weights:
         theirs, ours = _shared_sources(theirs, ours), _shared_sources(ours, theirs)
-    check_same_contents(saved, fresh, differences(theirs, ours, "the state", "this loader"))
+    found = differences(theirs, ours, "the state", "this loader")
+    for name in saved.contents.keys() & fresh.contents.keys():
+        then, now = saved.contents[name].times, fresh.contents[name].times
+        if not found and then and now and then[0] == now[0] and then != now:  # a copy would have changed all times
+            found.append("some of the files have been written to since")
+    check_same_contents(saved, fresh, found)
 
 
 def check_same_contents(saved: State, fresh: State, found: list[str]) -> None:
@@ -64,7 +71,7 @@ def check_same_contents(saved: State, fresh: State, found: list[str]) -> None:
         pins = "".join(f" Pin the saved data with load_dataset(..., revision={each!r})." for each in revisions if each)
         raise StateMismatchError(
             f"The state was saved for other data or another recipe: {'; '.join(found)}.{pins} "
-            "Restore what changed (an unseeded shuffle() changes at every start), or start without the state."
+            "Restore what changed, or start without the state."
         )
     if were_uploaded_again:
         warn(
@@ -75,8 +82,12 @@ def check_same_contents(saved: State, fresh: State, found: list[str]) -> None:
 
 def option_lines(state: State, other: State) -> Fingerprint:
     """A state's reader options, for the sources that both states have them for."""
-    shared = state.reader_options.keys() & other.reader_options.keys()
-    return {name: [f"{key}={value}" for key, value in sorted(state.reader_options[name].items())] for name in shared}
+    lines = {}
+    for name in state.reader_options.keys() & other.reader_options.keys():
+        ours, theirs = state.reader_options[name], other.reader_options[name]
+        compared = sorted(key for key in ours if key in theirs or not key.startswith(DIGEST_OF))
+        lines[name] = [f"{key}={ours[key]}" for key in compared]
+    return lines
 
 
 def _shared_sources(fingerprint: Fingerprint, other: Fingerprint) -> Fingerprint:

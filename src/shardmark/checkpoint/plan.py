@@ -19,6 +19,7 @@ from shardmark.order.topology import short_run
 
 MAX_LANES = 1 << 20
 Lanes = Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)]
+Seed = Annotated[int, msgspec.Meta(ge=0)]
 Key = tuple[int | str, ...]
 """What seeds are derived from: the names of the branches and the numbers of the passes above a node."""
 
@@ -126,6 +127,7 @@ class CombinationPlan(_Record, frozen=True, tag="combination"):
     is_shuffled: bool = False
     merges_by_time: bool = False
     restarts_inputs: bool = False
+    seed: Seed = 0  # of its draws
 
 
 class WeightChange(_Record, frozen=True):
@@ -151,6 +153,7 @@ class MixturePlan(_Record, frozen=True, tag="mixture"):
     can_retire: bool  # whether some input ends
     is_main: bool  # only the mixture on a recipe's main line can get new weights
     drawn_before: Count = 0  # the samples or tokens of earlier recipes, from which a schedule counts on
+    seed: Seed = 0  # of its draws
 
 
 class OldLane(_Record, frozen=True):
@@ -216,10 +219,21 @@ NodePlan: TypeAlias = (
 )
 
 
+class Seeds(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What steers a run. All three are the loader's, unless the program seeds something else as well."""
+
+    loader: Seed = 0
+    sampler: Seed = 0  # of a sampler's or an iterable's own generator
+    functions: Seed = 0  # of the global generators, while the user's code runs
+    are_settled: bool = True  # they are from the first loop on, which hears from the first rank and from a worker
+    are_guessed: bool = False  # before that, on any other rank
+    are_of_old_format: bool = False  # then they do not steer mixtures or bare shuffles
+
+
 class Plan(msgspec.Struct, frozen=True):
     lanes: Lanes = 1
     run: Positive = 1
-    seed: Annotated[int, msgspec.Meta(ge=0)] = 0
+    seeds: Seeds = Seeds()
     tree: NodePlan | None = None  # of a recipe, from its first batch on
     began_at: Count = 0  # the position of the change that made the tree
     parked: dict[str, OldLanesPlan] = {}  # where the sources stood that such a change dropped from a mixture
@@ -239,7 +253,7 @@ class Plan(msgspec.Struct, frozen=True):
     def without_tree(self) -> "Plan":
         """For a fresh start of the same run, which holds out the same rows."""
         extents = {each.branch: each.extent for each in find(self.tree, SourcePlan, ordinary=True) if each.extent}
-        return Plan(self.lanes, self.batch_size, self.seed, extents=extents)
+        return Plan(self.lanes, self.batch_size, self.seeds, extents=extents)
 
 
 P = TypeVar("P")

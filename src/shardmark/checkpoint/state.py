@@ -69,6 +69,7 @@ class Content(msgspec.Struct, array_like=True):
     commit: str
     sample: str = ""  # a digest of the first and last bytes of a few files
     are_hashes: bool = True  # or else some ids are versions, which a new upload of the same bytes changes
+    times: tuple[str, str] | None = None  # if only some local files are sampled: of their last writes, and of all
 
 
 class LastChange(msgspec.Struct, frozen=True):
@@ -90,7 +91,7 @@ class State(msgspec.Struct, kw_only=True):
     contents: dict[str, Content] = {}
     reader_options: dict[str, dict[str, str]] = {}  # for each source that has some, those that decide its rows
     weights: Schedule | None = None  # of the mixture on the recipe's main line
-    findings: dict[str, list[int]] = msgspec.field(default_factory=dict, name="facts")  # how an iterable splits itself
+    findings: dict[str, list[int]] = msgspec.field(default_factory=dict, name="facts")  # how the data is split
     ends: dict[int, Count] = {}  # the number of samples of each lane that has run dry
     dropped: dict[int, Count] = {}  # the tokens that each dry lane has dropped, if any
     cursors: dict[int, LaneCursor] = {}
@@ -141,9 +142,9 @@ class State(msgspec.Struct, kw_only=True):
                 self.cursors[lane] = cursor
 
     def end_lane(self, lane: int, samples: int, dropped_tokens: int) -> None:
-        self.ends[lane] = samples
         if dropped_tokens:
             self.dropped[lane] = dropped_tokens
+        self.ends[lane] = samples
 
     def count_dropped_tokens(self) -> int:
         """Every rank knows those of the dry lanes, while another rank's cursors may be old."""

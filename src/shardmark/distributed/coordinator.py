@@ -52,8 +52,8 @@ class Coordinator:
         if mismatch := self.keys.read("mismatch"):
             self.close(finished=True)
             raise StateMismatchError(
-                f"The ranks disagree: {mismatch}. Give all of them the same files, recipe, seed and state "
-                "(an unseeded shuffle() differs between ranks)."
+                f"The ranks disagree: {mismatch}. Give all of them the same files, recipe, seed and state. "
+                "If each rank has its own part of the data, pass sharded=True."
             )
 
     def tell(self, news: dict[int, Any]) -> None:

@@ -33,10 +33,10 @@ class Peers:
         coordinator.compare_plans(plan)
         return coordinator
 
-    def gather(self, value: Any, timeout: float) -> list[Any]:
+    def gather(self, value: Any, purpose: str, timeout: float) -> list[Any]:
         """Each rank's plain value. All ranks must call it, within an iteration or outside one."""
-        coordinator = self.start_iteration({"": ["a change"]}, timeout)
-        values = coordinator.poll("values", {self.rank.rank: value}, "to make the same change")
+        coordinator = self.start_iteration({"": [f"come {purpose}"]}, timeout)
+        values = coordinator.poll("values", {self.rank.rank: value}, purpose)
         coordinator.close(finished=True)
         return [values[rank] for rank in sorted(values)]
 

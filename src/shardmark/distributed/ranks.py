@@ -1,5 +1,6 @@
 """Which data rank this process is. Under model parallelism, several processes are replicas of one data rank."""
 
+import re
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -7,6 +8,9 @@ import torch.distributed as dist
 from shardmark.errors import whole_number
 
 RankAndSize = tuple[int, int]
+
+_DATA_DIMENSION = re.compile(r"(dp|ddp|fsdp|hsdp|data|replicate).*|shard|batch", re.IGNORECASE)
+_MODEL_DIMENSION = re.compile(r"(tp|cp|sp|pp|mp|tensor|context|sequence|pipeline|model)(_parallel)?", re.IGNORECASE)
 
 
 class DataRank(NamedTuple):
@@ -27,7 +31,8 @@ def given_rank(rank: int | None, world_size: int | None) -> RankAndSize | None:
 def find_rank(given: RankAndSize | None, group: Any) -> DataRank:
     """``group`` is a process group, a ``DeviceMesh``, or None for the default group if there is one."""
     if hasattr(group, "mesh_dim_names"):
-        given, group = (_rank_on_mesh(group), None) if group.ndim > 1 else (given, group.get_group())
+        is_of_data = group.ndim == 1 and not all(map(_MODEL_DIMENSION.fullmatch, group.mesh_dim_names or [""]))
+        given, group = (given, group.get_group()) if is_of_data else (_rank_on_mesh(group), None)
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
     if group is None:
@@ -38,11 +43,15 @@ def find_rank(given: RankAndSize | None, group: Any) -> DataRank:
 
 
 def _rank_on_mesh(mesh: Any) -> RankAndSize:
-    names = [name for name in mesh.mesh_dim_names or () if name.startswith(("dp", "fsdp", "data"))]
-    if not names:
-        raise ValueError(f"No dimension of {mesh.mesh_dim_names} is named dp...: pass the data one, as mesh[name].")
-    rank, world_size = 0, 1
+    names = mesh.mesh_dim_names or [str(number) for number in range(mesh.ndim)]
     for name in names:
+        if not _DATA_DIMENSION.fullmatch(name) and not _MODEL_DIMENSION.fullmatch(name):
+            raise ValueError(
+                f"It is not known whether the processes along the mesh's dimension {name!r} need different batches. "
+                "Name it dp... or tp, cp, sp or pp, or pass the data-parallel group as group=."
+            )
+    rank, world_size = 0, 1
+    for name in filter(_DATA_DIMENSION.fullmatch, names):
         rank = rank * mesh[name].size() + mesh.get_local_rank(name)
         world_size *= mesh[name].size()
     return rank, world_size

@@ -3,10 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import pyarrow as pa
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils import worker as torch_worker
 
 from shardmark.errors import DataError, FetchError, summary
 from shardmark.formats.csv_checks import OPTIONS_HINT, check_csv
@@ -17,13 +19,14 @@ from shardmark.order.sizes import SIZES
 from shardmark.pipeline.block import Block, Skip, content_bytes, join, no_rows
 from shardmark.pipeline.lane import FaultPolicy, Lane
 from shardmark.pipeline.seeding import seeded
+from shardmark.pipeline.signature import sign
 from shardmark.pipeline.stream import RowStream
 from shardmark.storage.cache import DiskCache
 from shardmark.storage.compression import plain_size
 from shardmark.storage.files import Location
 from shardmark.storage.listing import Listing
 from shardmark.storage.relay import relay
-from shardmark.storage.retry import is_network_error
+from shardmark.storage.retry import Notice, is_network_error
 
 _ROWS = 32  # are pulled from datasets at a time, and the user's code is seeded anew for each such pull
 _MEASURED_ROWS = 1024
@@ -64,6 +67,7 @@ class FallbackReader(Reader):
         self.shards = shards
         self._identity: dict[str, str] = {}
         self.pure = shards.pure
+        self.runs_generator = not shards.pure and not shards.locations
         self.shards_are_files = len(shards.locations) == shards.count
         self.reads_file_by_file = self.pure and self.shards_are_files
 
@@ -177,11 +181,36 @@ class FallbackReader(Reader):
         lane, shard = reading.lane, reading.span.file
         items = self.shards.open(shard, redirect, by_location)
         for number in itertools.count():
-            with nullcontext() if self.pure else seeded(derive_seed(lane.seed, lane.key, shard, number)):
-                block = _pull_rows(items, SIZES.piece if self.pure else math.inf)
+            if self.pure:
+                block = _pull_rows(items, SIZES.piece)
+            else:
+                with seeded(derive_seed(lane.seed, lane.key, shard, number)), _as_the_only_process():
+                    block = _pull_rows(items, math.inf)
+                self._have_compared(reading, number, block)
             if not block.tags:
                 return
             yield block
+
+    def _have_compared(self, reading: Reading, number: int, block: Block) -> None:
+        """Workers that share a generator's shard each run it, and keep their own rows. So they must get the same.
+
+        The loader compares the first blocks and ever fewer later ones, since it has to remember them.
+        """
+        lane, is_power_of_two = reading.lane, number & (number - 1) == 0
+        if self.runs_generator and get_worker_info() and is_power_of_two and not lane.passes:
+            rows = block.data if block.table is None else block.table.to_pydict()
+            if signature := sign(rows):
+                reading.retrier.tell(Notice(generated=((lane.source, lane.key, reading.span.file, number), signature)))
+
+
+@contextmanager
+def _as_the_only_process() -> Iterator[None]:
+    """A generator that sees a worker may give only that worker's part, as any stream of datasets within it does."""
+    info, torch_worker._worker_info = torch_worker._worker_info, None
+    try:
+        yield
+    finally:
+        torch_worker._worker_info = info
 
 
 def _pull_rows(items: Iterator[Any], most_bytes: float) -> Block:

@@ -8,9 +8,8 @@ from functools import partial
 from itertools import starmap
 from typing import Any
 
-import pyarrow.parquet as pq
-
 from shardmark.errors import DataError, summary
+from shardmark.formats.parquet_filters import as_condition, options_of
 from shardmark.formats.parquet_footers import CORRUPT, Footer, Footers
 from shardmark.formats.parquet_groups import GroupDecoder, GroupRows, Selection
 from shardmark.formats.parquet_sizes import decoded_bytes, footprint
@@ -48,7 +47,7 @@ class ParquetReader(Reader):
             by_file = _groups_by_file(listing.locations, entries)
             listing, self._chosen_groups = listing.of(list(by_file)), list(by_file.values())
         super().__init__(listing, policy)
-        condition = pq.filters_to_expression(config.filters) if isinstance(config.filters, list) else config.filters
+        condition = as_condition(config.filters)
         scan_options = getattr(config, "fragment_scan_options", None)
         verifies_pages = bool(scan_options and scan_options.page_checksum_verification)
         features, all_columns = stream.features or {}, config.columns is None
@@ -70,6 +69,9 @@ class ParquetReader(Reader):
         if self._chosen_groups:
             lines.append(f"row groups {digest(self._chosen_groups)}")
         return lines
+
+    def options(self) -> dict[str, str]:
+        return options_of(self._selection.condition)
 
     def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
         """An estimate from the largest file's footer. If it is off, lanes are less even, but no row is lost."""

@@ -206,6 +206,7 @@ class Reader(ABC):
 
     kind: str  # its name in plans, fingerprints and ``explain()``
     pure = True  # it runs none of the user's code, so a thread may read ahead
+    runs_generator = False  # it has no files, so only its rows tell what its data is
     reads_file_by_file = True  # false for a generator's shards, and for a whole chain that datasets runs
 
     def __init__(self, listing: Listing, policy: FaultPolicy) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardmark.formats.fallback import Redirect
+from shardmark.formats.parquet_filters import as_condition, options_of
 from shardmark.hf import tree
 from shardmark.hf.in_turns import avoid_threads
 from shardmark.hf.tree import Step
@@ -78,6 +79,8 @@ def _options(leaves: list[Step]) -> dict[str, str]:
     options = {}
     builders = dict.fromkeys(filter(None, map(tree.builder_of, leaves)))
     for number, builder in enumerate(builders):
+        for name, value in options_of(as_condition(getattr(builder.config, "filters", None))).items():
+            options[f"{name} of part {number}"] = value
         for field in dataclasses.fields(builder.config):
             value = _describe(getattr(builder.config, field.name))
             if field.name not in _NO_BEARING_ON_ROWS and value != _describe(field.default):

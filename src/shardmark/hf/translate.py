@@ -6,7 +6,7 @@ Each step that we know becomes a stage. Any other is left to datasets, with the 
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from datasets import Dataset, IterableDataset
@@ -96,11 +96,13 @@ class _Translator:
     cache: DiskCache | None
     shuffled: bool = False
     is_within_whole_chain: bool = False
+    may_replace_seeds: bool = True  # not below take or skip, whose other part the program may read through datasets
+    bare_shuffles: tuple[Step, ...] = ()  # those above that have no seed, from the nearest on
 
     def node(self, step: Step) -> AnyNode:
         if known := self._known(step):
             return known
-        in_stages = replace(self, is_within_whole_chain=True)._counting_step(step)
+        in_stages = replace(self, is_within_whole_chain=True, may_replace_seeds=False)._counting_step(step)
         return in_stages if self.is_within_whole_chain else WholeChain(self._left_to_datasets(step), in_stages)
 
     def _counting_step(self, step: Step) -> AnyNode:
@@ -124,6 +126,8 @@ class _Translator:
         match kind_of(step):
             case kind if kind in tree.LEAVES:
                 leaf = _with_sorted_files(step) if self.shuffled else step
+                if self.shuffled and not tree.file_entries(step)[1]:
+                    leaf = reduce(tree.before_shuffle, reversed(self.bare_shuffles), leaf)
                 return Source(readers_for(leaf, self.policy, self.cache), partial(self._readers_of_files, leaf))
             case "RebatchedArrow" if _is_local(step):
                 return self.node(step.ex_iterable)
@@ -137,20 +141,27 @@ class _Translator:
             case "Mapped" | "Filtered" if _is_local(step):
                 return _function_stage(step, self.node(step.ex_iterable))
             case "BufferShuffled":
-                return Shuffle(replace(self, shuffled=True).node(step.ex_iterable), _shuffling(step))
+                is_bare = self.may_replace_seeds and tree.is_unseeded(step)
+                below = replace(self, shuffled=True, bare_shuffles=(step,) * is_bare + self.bare_shuffles)
+                return Shuffle(below.node(step.ex_iterable), _shuffling(step), is_bare=is_bare)
             case "Repeat":
                 return Repeat(self.node(step.ex_iterable), step.num_times)
             case "Skip":
-                return replace(self, shuffled=False).node(step.ex_iterable).limited(max(0, step.n), None)
+                return self._below_holdout().node(step.ex_iterable).limited(max(0, step.n), None)
             case "Take":
-                return replace(self, shuffled=False).node(step.ex_iterable).limited(0, max(0, step.n))
+                return self._below_holdout().node(step.ex_iterable).limited(0, max(0, step.n))
             case "VerticallyConcatenated" if step.ex_iterables:
-                parts = self._parts(_regrouped(step.ex_iterables) if self.shuffled else step.ex_iterables)
+                steps = _regrouped(step.ex_iterables) if self.shuffled else step.ex_iterables
+                parts = self._parts(sorted(steps, key=_first_url) if self.bare_shuffles else steps)
                 return Concatenate(parts) if len(parts) > 1 else parts["0"]
             case "Cycling" | "RandomlyCycling" if step.ex_iterables:
                 parts = self._parts(step.ex_iterables)
-                return Interleave(parts, _weights(step), step.stopping_strategy) if len(parts) > 1 else parts["0"]
+                seed = tree.seed_of_draws(step)
+                return Interleave(parts, _weights(step), step.stopping_strategy, seed) if len(parts) > 1 else parts["0"]
         return None
+
+    def _below_holdout(self) -> "_Translator":
+        return replace(self, shuffled=False, may_replace_seeds=False)
 
     def _readers_of_files(self, leaf: Step, files: Sequence[int]) -> Readers:
         return readers_for(_with_files(leaf, files), self.policy, self.cache)
@@ -246,6 +257,11 @@ def _with_sorted_files(leaf: Step) -> Step:
     if not entries:
         return leaf
     return _with_files(leaf, sorted(range(len(entries)), key=lambda index: tree.split_entry(entries[index])[1]))
+
+
+def _first_url(part: Step) -> str:
+    entries = (entry for step in tree.all_steps(part) for entry in tree.file_entries(step)[1])
+    return min((tree.split_entry(entry)[1] for entry in entries), default="")
 
 
 def _with_files(leaf: Step, files: Sequence[int]) -> Step:

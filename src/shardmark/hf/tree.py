@@ -6,10 +6,12 @@ The names here are datasets' private ones. The tests run on its oldest and its n
 import copy
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, SupportsInt
 
+import numpy as np
 from datasets import DownloadConfig, IterableDataset
 from datasets.utils.file_utils import _prepare_path_and_storage_options
+from datasets.utils.sharding import _shuffle_gen_kwargs
 
 from shardmark.order.seeds import derive_seed
 from shardmark.storage.files import Location
@@ -24,7 +26,8 @@ _FILE_LISTS = ("files_iterables", "files", "tar_paths")
 
 def top_step(stream: IterableDataset) -> Step:
     """The tree as one process would iterate it in its first epoch."""
-    plain = copy.copy(stream)
+    plain = object.__new__(type(stream))  # ``copy.copy`` would share the stream's attributes with it
+    vars(plain).update(vars(stream))
     plain._distributed = None
     plain._epoch = 0
     plain._starting_state_dict = None
@@ -55,8 +58,45 @@ def all_steps(step: Step) -> Iterator[Step]:
 
 def seed_of(step: Step) -> int:
     """A seed of ours that stands for the state of the step's generator."""
-    state = step.generator.bit_generator.state["state"]
+    return _seed_for(step.generator)
+
+
+def seed_of_draws(step: Step) -> int | None:
+    """The same for an interleave, except that seed 0 stays 0. None if it has no seed."""
+    has_seed = hasattr(step, "generator") and not is_unseeded(step)
+    return seed_of(step) ^ _seed_for(np.random.default_rng(0)) if has_seed else None
+
+
+def _seed_for(generator: np.random.Generator) -> int:
+    state = generator.bit_generator.state["state"]
     return derive_seed(sorted(map(str, state.values()))) % 2**32
+
+
+def is_unseeded(step: Step) -> bool:
+    """numpy then took 128 bits from the system. Its older releases also do so for a copy, whose state does not fit."""
+    bits = step.generator.bit_generator
+    entropy = getattr(bits.seed_seq, "entropy", None)
+    return isinstance(entropy, int) and entropy >= 2**64 and str(type(bits)(entropy).state) == str(bits.state)
+
+
+def before_shuffle(leaf: Step, shuffle: Step) -> Step:
+    """A copy of a leaf whose shards are in the order that they had before a shuffle above it permuted them."""
+    if kind_of(leaf).startswith("ShuffledDataSources"):
+        return unshuffled(leaf)
+    numbers = {key: list(range(len(each))) for key, each in leaf.kwargs.items() if isinstance(each, list)}
+    permuted = _shuffle_gen_kwargs(copy.deepcopy(shuffle.generator), numbers)
+    restored = {key: [leaf.kwargs[key][index] for index in np.argsort(each)] for key, each in permuted.items()}
+    return with_arguments(leaf, lambda _: leaf.kwargs | restored)
+
+
+def epoch_of(stream: IterableDataset) -> SupportsInt:
+    """The tensor that the stream's ``set_epoch`` writes into."""
+    epoch: SupportsInt = stream._epoch
+    return epoch
+
+
+def has_loaded_state(stream: IterableDataset) -> bool:
+    return bool(stream._starting_state_dict)
 
 
 def with_arguments(step: Step, arguments_of: Callable[[Step], dict[str, Any]]) -> Step:

@@ -88,5 +88,7 @@ def _view(loader: StatefulDataLoader, batches: Callable[[], Iterator[Any]]) -> _
 
 def _from_the_start(loader: StatefulDataLoader) -> Iterator[Any]:
     """Always the first epoch, wherever the sanity check or the last validation stopped."""
+    loader._adapters.may_find_own_parts = False
     loader._rewind(loader._snapshot().at_start(0))
-    return iter(loader)
+    loader.set_epoch(0)
+    return loader._iterate(is_for_framework=True)

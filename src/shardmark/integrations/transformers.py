@@ -7,17 +7,18 @@ from contextlib import nullcontext
 from typing import Any
 
 import datasets
+import torch
 
 from shardmark.dataset import StatefulIterableDataset, as_recipe
 from shardmark.errors import StateMismatchError, warn
 from shardmark.integrations import _needs
 from shardmark.integrations.trainer_view import Epochs, SizedEpochs
 from shardmark.integrations.trl_recipes import refuse_own_layout, standing_in
-from shardmark.loader.accelerated import rank_of
+from shardmark.loader.accelerated import rank_of, refuse_other_batches
 from shardmark.loader.loader import StatefulDataLoader
 
 with _needs("transformers"):
-    from transformers import DefaultFlowCallback, Trainer
+    from transformers import DefaultFlowCallback, Trainer, TrainerCallback
 
 __all__ = ["ResumableTrainer", "ResumableTrainerMixin"]
 
@@ -56,14 +57,22 @@ class ResumableTrainerMixin:
             super().__init__(*call.args, **call.kwargs)
 
     def get_train_dataloader(self: Any) -> Any:
+        """Each call gives a new loader. That of the first call in a run is the one that is trained on and saved."""
         if not isinstance(self.train_dataset, _STREAMS):
             return super().get_train_dataloader()  # type: ignore[misc]
-        self.train_loader = _loader(self, self.train_dataset, self._train_batch_size, "training")
-        is_sized = isinstance(self.train_dataset, Sized)
-        strategies = (self.args.save_strategy, self.args.eval_strategy, self.args.logging_strategy)
-        self.train_loader._marks_last = "epoch" in strategies and not is_sized
-        self._epochs = SizedEpochs(self.train_loader) if is_sized else Epochs(self.train_loader)
-        return self._epochs
+        epochs = _training_epochs(self)
+        if self._epochs is None:
+            self._epochs, self.train_loader = epochs, epochs.loader
+        return epochs
+
+    def _inner_training_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._epochs = self.train_loader = None
+        own_loader = _OwnLoaderForCallbacks(self)
+        self.callback_handler.callbacks.insert(0, own_loader)
+        try:
+            return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self.callback_handler.remove_callback(own_loader)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._epochs is not None:
@@ -75,7 +84,17 @@ class ResumableTrainerMixin:
         data = self.eval_dataset if data is None else data
         if not isinstance(data, _STREAMS):
             return super().get_eval_dataloader(eval_dataset)  # type: ignore[misc]
-        return self.accelerator.prepare(_loader(self, data, self.args.eval_batch_size, "evaluation"))
+        loader = _loader(self, data, self.args.eval_batch_size, "evaluation")
+        loader.set_epoch(0)  # each evaluation is meant to repeat it
+        return self.accelerator.prepare(loader)
+
+    def prediction_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        loss, *others = super().prediction_step(*args, **kwargs)  # type: ignore[misc]
+        loader = self.callback_handler.eval_dataloader
+        is_ours = isinstance(loader, StatefulDataLoader) and loader._loop.is_running
+        if loss is not None and is_ours and loader.end_of_dataloader:
+            loss = _loss_of_last_step(self.accelerator, loader, loss)
+        return loss, *others
 
     def get_test_dataloader(self: Any, test_dataset: Any) -> Any:
         if not isinstance(test_dataset, _STREAMS):
@@ -93,7 +112,7 @@ class ResumableTrainerMixin:
 
     def _save_checkpoint(self: Any, *args: Any, **kwargs: Any) -> None:
         if self.train_loader is not None and self.args.should_save:
-            self.state.stateful_callbacks[_KEY] = self.train_loader.state_dict()
+            self.state.stateful_callbacks[_KEY] = self._epochs.state_dict()
             _warn_within_ulysses_round(self)
         super()._save_checkpoint(*args, **kwargs)  # type: ignore[misc]
 
@@ -127,6 +146,50 @@ class ResumableTrainer(ResumableTrainerMixin, Trainer):
     """
 
 
+class _OwnLoaderForCallbacks(TrainerCallback):
+    """Callbacks are handed the training loader. One that looked at a batch of it would take that from the run."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if self._trainer._epochs is not None:
+            self._trainer.callback_handler.train_dataloader = _training_epochs(self._trainer)
+
+
+def _training_epochs(trainer: Any) -> Epochs:
+    args, is_sized = trainer.args, isinstance(trainer.train_dataset, Sized)
+    strategy = (
+        "group_by_length" if getattr(args, "group_by_length", False) else getattr(args, "train_sampling_strategy", "")
+    )
+    if strategy not in ("", "random", "sequential"):
+        raise ValueError(
+            f"{strategy} needs all lengths ahead, which a stream lacks. Use the recipe's batch_by_length or pack."
+        )
+    loader = _loader(trainer, trainer.train_dataset, trainer._train_batch_size, "training")
+    refuse_other_batches(trainer.accelerator, has_short_last_step=not loader.drop_last and not loader._endless)
+    loader._prefers_file_order = strategy == "sequential"
+    loader._marks_last = "epoch" in (args.save_strategy, args.eval_strategy, args.logging_strategy) and not is_sized
+    loader.set_epoch(loader.epoch)  # a new run is meant to repeat that of an earlier one
+    return (SizedEpochs if is_sized else Epochs)(loader, lambda: int(trainer.state.global_step))
+
+
+def _loss_of_last_step(accelerator: Any, loader: StatefulDataLoader, loss: torch.Tensor) -> torch.Tensor:
+    """Trainer counts a process's loss once for each sample of a full batch, and keeps the first ``remainder`` counts.
+
+    The last batches are short. So all processes give the mean over the step's samples, and as many counts are kept.
+    """
+    rank, world_size, _ = loader._settings().rank
+    assert loader._loop.last
+    samples = loader._loop.last.step.samples
+    batch_size = (samples + loader.padding) // world_size
+    own_samples = loss.new_tensor(min(batch_size, max(0, samples - rank * batch_size)), dtype=torch.float32)
+    if world_size == accelerator.num_processes:
+        loader.remainder = samples
+    mean: torch.Tensor = accelerator.reduce(loss * own_samples, "sum") / accelerator.reduce(own_samples, "sum")
+    return mean.to(loss.dtype)
+
+
 def _batches_taken_for_done(trainer: Any) -> int:
     """As Trainer works it out at a resume."""
     accumulation = trainer.args.gradient_accumulation_steps
@@ -158,6 +221,7 @@ def _loader(trainer: Any, data: Any, batch_size: int, purpose: str) -> StatefulD
         prefetch_factor=args.dataloader_prefetch_factor,
         persistent_workers=args.dataloader_persistent_workers and purpose == "training",
         multiprocessing_context=context,
+        in_order=getattr(args, "dataloader_in_order", True),
         seed=args.seed if args.data_seed is None else args.data_seed,
         rank=rank,
         world_size=world_size,

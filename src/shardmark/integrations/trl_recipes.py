@@ -77,7 +77,7 @@ def _stand_in(recipe: StatefulIterableDataset) -> Any:
 
     def rows() -> Iterator[Any]:
         """trl looks at the first row many times, which is read once. Only a look at more reads on."""
-        loader = StatefulDataLoader(recipe, collate_fn=list, rank=0, world_size=1)
+        loader = StatefulDataLoader(recipe, collate_fn=list, seed=0, rank=0, world_size=1)
         if not first_rows:
             first_rows.extend(loader.peek())
         yield dict(first_rows[0])

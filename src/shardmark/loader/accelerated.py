@@ -24,6 +24,14 @@ class AcceleratedLoader:
     # accelerate's ``accumulate`` and ``gather_for_metrics`` read these two.
     end_of_dataloader = False
     remainder = -1
+    drop_last: bool
+
+    @property
+    def _endless(self) -> bool:
+        raise NotImplementedError
+
+    def _take_data_seed(self, seed: int) -> None:
+        raise NotImplementedError
 
     @property
     def dataset(self) -> Any:
@@ -77,11 +85,10 @@ class AcceleratedLoader:
         return self._state_file is None or self._state_file.is_used_here
 
     def _prepare_for(self, accelerator: Any, device_placement: bool | None) -> None:
-        if accelerator.split_batches or accelerator.dispatch_batches:
-            raise ValueError(
-                "StatefulDataLoader splits the data itself, and batch_size is for one process. "
-                "Turn split_batches and dispatch_batches off."
-            )
+        refuse_other_batches(accelerator, has_short_last_step=not self.drop_last and not self._endless)
+        config = accelerator.dataloader_config
+        if config.use_seedable_sampler and config.data_seed is not None:
+            self._take_data_seed(config.data_seed)
         if device_placement is None:
             device_placement = accelerator.device_placement
         if accelerator is not self._accelerator:  # one call of ``prepare`` comes here twice
@@ -134,6 +141,20 @@ class _StateFile:
 
     def _before_loading(self, *unused: Any) -> None:
         self.is_used_here = True
+
+
+def refuse_other_batches(accelerator: Any, has_short_last_step: bool) -> None:
+    """Raise for the settings of accelerate that ask for other batches than the loader gives."""
+    if accelerator.split_batches or accelerator.dispatch_batches:
+        raise ValueError(
+            "StatefulDataLoader splits the data itself, and batch_size is for one process. "
+            "Turn split_batches and dispatch_batches off."
+        )
+    if not accelerator.even_batches and accelerator.num_processes > 1 and has_short_last_step:
+        raise ValueError(
+            "StatefulDataLoader gives all processes batches of one size, for which it repeats under one sample a "
+            "process in an epoch's last step. Leave even_batches on: gather_for_metrics drops those repeats."
+        )
 
 
 def _module_of(frame: FrameType) -> str:

@@ -10,7 +10,7 @@ import torch
 
 from shardmark.checkpoint.state import State
 from shardmark.order.seeds import derive_seed
-from shardmark.runtime.adapter import DatasetAdapter
+from shardmark.runtime.adapter import DatasetAdapter, Gather
 from shardmark.runtime.jobs import Executor, InlineExecutor
 from shardmark.runtime.notices import Reports
 
@@ -23,6 +23,14 @@ class LoaderAdapter(DatasetAdapter):
     @abstractmethod
     def explain(self, state: State, steps: int) -> dict[str, Any]:
         """The plan, for ``explain.render``."""
+
+    def reshuffles(self) -> bool:
+        """Whether each epoch is meant to have another order."""
+        return False
+
+    def has_own_data(self, state: State, gather: Gather) -> bool:
+        """Before a first loop on several ranks: whether each has its own part. It raises if that cannot be told."""
+        return False
 
     def peek_executor(self, state: State, reports: Reports) -> Executor:
         """One whose work leaves the dataset as it is."""
@@ -53,3 +61,9 @@ def seed_shuffling(owner: Any, epoch: int, seed: int) -> None:
         owner.generator = np.random.default_rng(seed)
     elif isinstance(generator, random.Random | np.random.RandomState):
         owner.generator = type(generator)(seed % 2**32)
+
+
+SAY_IF_SHARDED = (
+    "Pass sharded=True if each rank has its own part of the data, or sharded=False if all have the same and the loader "
+    "is to split it."
+)

@@ -1,29 +1,22 @@
 """Reads one copy of a foreign iterable as a lane. Its own ``state_dict``, if it has one, is the cursor."""
 
-import hashlib
 from collections.abc import Generator, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import get_worker_info
-
-from shardmark.checkpoint.state import LaneCursor, Totals
-from shardmark.distributed.wire import dumps
-from shardmark.errors import StateMismatchError
+from shardmark.checkpoint.state import LaneCursor, State, Totals
+from shardmark.errors import StateMismatchError, summary
 from shardmark.loader import own_state
 from shardmark.loader.adapter import seed_shuffling
-from shardmark.order.seeds import derive_seed
+from shardmark.loader.foreign_findings import CopySeeds, are_copies, is_undecided, we_split
 from shardmark.pipeline.global_generators import reseed
 from shardmark.pipeline.seeding import seeded
+from shardmark.pipeline.signature import sign
 from shardmark.runtime.collate import Collator
 from shardmark.runtime.failure import Failure, attempt
-from shardmark.runtime.jobs import Job, Run
-from shardmark.runtime.worker import WatchedWorkerInfo
+from shardmark.runtime.jobs import Job, Run, pickle_samples
 from shardmark.storage.retry import Notice
-
-SAME_AS_FIRST = ""
-"""The signature of a worker's copy that cannot have split itself."""
 
 
 def parse_own_states(cursor: LaneCursor) -> list[Any]:
@@ -33,33 +26,68 @@ def parse_own_states(cursor: LaneCursor) -> list[Any]:
 
 @dataclass(frozen=True)
 class ForeignReader:
-    """Calling it with a job of one lane yields that lane's runs."""
+    """Calling it with a job of one lane yields that lane's runs.
+
+    While the first batches are yet to be compared, it stops after one, since the next one's seed depends on the result.
+    The next job then goes on with the same iterator: a second one might not get the same samples.
+    """
 
     dataset: Any
     collator: Collator
-    salt: int  # the rank, if we were told that the ranks' copies differ
+    sharded: bool | None
     goes_on: bool  # after an exception, which then takes the place of a batch
+    _paused: dict[tuple[int, int, int], "_Reading"] = field(default_factory=dict)  # by epoch, lane and next sample
 
     def __call__(self, job: Job) -> Generator[Run, None, None]:
         [(lane, start)] = job.starts.items()
-        epoch, run = job.state.epoch, job.state.run
-        cursor = job.state.cursors.get(lane, LaneCursor())
+        reading = self._paused.pop((job.state.epoch, lane, start), None) or _Reading(self, job)
+        reading.job = job
+        for run in reading.runs:
+            if is_undecided(job.state) and run.size == job.state.run:
+                self._paused[job.state.epoch, lane, run.stop] = reading
+                yield run
+                return
+            yield run
+
+    def first_cursor(self, state: State) -> LaneCursor | None:
+        """Of an iterable that is between two epochs."""
+        with seeded(CopySeeds(state, 0, bool(self.sharded)).opening()):
+            saved = own_state.save_if_ready([self.dataset, None])
+        return None if saved is None else LaneCursor(0, saved)
+
+
+class _Reading:
+    """One iterator of the iterable."""
+
+    def __init__(self, reader: ForeignReader, job: Job) -> None:
+        self.job = job
+        self._reader = reader
+        self._dataset = reader.dataset
+        [(self._lane, self._start)] = job.starts.items()
+        self.runs = self._read()
+
+    @property
+    def _seeds(self) -> CopySeeds:
+        return CopySeeds(self.job.state, self._lane, bool(self._reader.sharded))
+
+    def _read(self) -> Iterator[Run]:
+        run, start = self.job.state.run, self._start
+        cursor = self.job.state.cursors.get(self._lane, LaneCursor())
         count, faults = (0, 0) if cursor.bookmark is None else (cursor.count, _faults(cursor))
-        samples = self._open(epoch, cursor)
+        samples = self._open(cursor)
         warnings = []
         if count < start:
             warnings.append("The iterable has no state to resume from, and is replayed. Give it state_dict methods.")
         may_be_at_its_end = not count and cursor.bookmark is not None
         while True:
-            # All copies begin under one seed, so that one that shuffles and then splits itself covers the data.
-            with seeded(derive_seed(self.collator.seed, epoch, self.salt, lane if count else 0, count)):
-                taken = attempt(_take, samples, run)
+            with seeded(self._seeds.of_batch(count)):
+                taken = attempt(_take, samples, run, None if count else self._seeds.after_first_sample())
             has_failed = isinstance(taken, Failure)
             faults += has_failed
-            if has_failed and not (self.goes_on and (count >= start or faults <= _faults(cursor))):
+            if has_failed and not (self._reader.goes_on and (count >= start or faults <= _faults(cursor))):
                 taken.throw()
             if may_be_at_its_end and taken == []:  # it took the state after the last epoch for one within this
-                samples, may_be_at_its_end = self._open(epoch, LaneCursor()), False
+                samples, may_be_at_its_end = self._open(LaneCursor()), False
                 continue
             may_be_at_its_end = False
             size = run if has_failed else len(taken)
@@ -72,37 +100,38 @@ class ForeignReader:
                     "place is lost. Give it state_dict methods."
                 )
             if first >= start:
-                signature = None if first else _signature(taken, lane)
-                payload = self.collator(taken, epoch, lane, first) if size == run and not has_failed else taken
-                owners = [self.dataset, None if samples is self.dataset else samples]
+                made = self._as_run(taken, first)
+                owners = [self._dataset, None if samples is self._dataset else samples]
                 totals = {"": Totals(faults=faults)} if faults else {}
                 after = LaneCursor(count, own_state.save(owners, warnings.append), totals)
-                yield Run(
-                    lane, first, size, payload, size == run, [], after, (), tuple(map(Notice, warnings)), signature
-                )
+                yield made._replace(cursor=after, notices=tuple(map(Notice, warnings)))
                 warnings.clear()
             if size < run:
                 return
 
-    def first_cursor(self, epoch: int) -> LaneCursor | None:
-        """Of an iterable that is between two epochs."""
-        with seeded(self._opening_seed(epoch)):
-            saved = own_state.save_if_ready([self.dataset, None])
-        return None if saved is None else LaneCursor(0, saved)
+    def _as_run(self, taken: list[Any] | Failure, first: int) -> Run:
+        """Without its cursor."""
+        state, lane = self.job.state, self._lane
+        is_compared = is_undecided(state) or are_copies(state) or (self._reader.sharded is None and we_split(state))
+        if isinstance(taken, Failure):
+            return Run(lane, first, state.run, taken, True, [], LaneCursor(), signature=summary(taken.error))
+        run = Run(lane, first, len(taken), taken, False, [], LaneCursor(), signature=sign(taken) if is_compared else "")
+        if len(taken) < state.run or not self.job.collates:
+            return run
+        pickled = pickle_samples(taken) if self.job.keeps_samples and we_split(state) else None
+        batch = self._reader.collator(taken, state.epoch, lane, first)
+        return run._replace(payload=batch, is_collated=True, pickled_samples=pickled)
 
-    def _opening_seed(self, epoch: int) -> int:
-        return derive_seed(self.collator.seed, epoch, self.salt)
-
-    def _open(self, epoch: int, cursor: LaneCursor) -> Iterator[Any]:
+    def _open(self, cursor: LaneCursor) -> Iterator[Any]:
         """In torchdata's order: the iterable's state, ``__iter__``, and then the state of what that returned."""
-        dataset = self.dataset
+        dataset, seeds = self._dataset, self._seeds
         dataset_state, iterator_state = parse_own_states(cursor)
-        with seeded(self._opening_seed(epoch)):
+        with seeded(seeds.opening()):
             is_there = not cursor.count and own_state.save_if_ready([dataset, None]) == cursor.bookmark
             if not cursor.count and not is_there:
                 _load_before_iter(dataset, dataset_state)
-                reseed(self._opening_seed(epoch))
-            seed_shuffling(dataset, epoch, derive_seed(self.collator.seed, self.salt))
+                reseed(seeds.opening())
+            seed_shuffling(dataset, self.job.state.epoch, seeds.of_generator())
             if cursor.count:
                 _load_before_iter(dataset, dataset_state)
             samples: Iterator[Any] = iter(dataset)
@@ -116,12 +145,14 @@ def _faults(cursor: LaneCursor) -> int:
     return sum(totals.faults for totals in cursor.totals.values())
 
 
-def _take(samples: Iterator[Any], count: int) -> list[Any]:
+def _take(samples: Iterator[Any], count: int, seed_after_first: int | None) -> list[Any]:
     """Without calling ``__iter__`` again, as ``islice`` would: many iterables start over and return themselves."""
     taken: list[Any] = []
     with suppress(StopIteration):
         while len(taken) < count:
             taken.append(next(samples))
+            if len(taken) == 1 and seed_after_first is not None:
+                reseed(seed_after_first)
     return taken
 
 
@@ -132,12 +163,3 @@ def _load_before_iter(dataset: Any, state: Any) -> None:
         if not isinstance(dataset, Iterator):
             raise
         own_state.load(iter(dataset), state)  # it is its own iterator, and sets itself up in __iter__
-
-
-def _signature(samples: object, lane: int) -> str:
-    if lane and get_worker_info() and not WatchedWorkerInfo.was_asked:
-        return SAME_AS_FIRST
-    try:
-        return hashlib.blake2b(dumps(samples), digest_size=8).hexdigest()
-    except Exception:
-        return repr(samples)[:1000]

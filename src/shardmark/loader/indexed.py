@@ -6,7 +6,7 @@ The order is that of the sampler's draws. Step t goes to worker ``t % num_worker
 import copy
 import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,17 +15,21 @@ import msgspec
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from shardmark.checkpoint.cursor import Cursor, parse_cursor, require
+from shardmark.checkpoint.encoding import parse_state
+from shardmark.checkpoint.fingerprint import check_same_recipe, option_lines
+from shardmark.checkpoint.plan import Plan
 from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.distributed.ranks import RankAndSize
-from shardmark.errors import damaged_state, warn
-from shardmark.loader import own_state
-from shardmark.loader.adapter import LoaderAdapter
+from shardmark.errors import StateMismatchError, damaged_state, warn
+from shardmark.loader import identity, own_state
+from shardmark.loader.adapter import SAY_IF_SHARDED, LoaderAdapter
 from shardmark.loader.draws import OWNERS, Draws, SamplerCursor, first_cursor
 from shardmark.loader.fetch import Fetch, Fetched, FetchJob
 from shardmark.order.sequence import Piece
 from shardmark.order.topology import batches_in_order
 from shardmark.pipeline.seeding import seeded
-from shardmark.runtime.adapter import Iteration, Settings, Step
+from shardmark.planning.change import NO_CHANGE, ChangeReport
+from shardmark.runtime.adapter import Gather, Iteration, Settings, Step
 from shardmark.runtime.jobs import Executor, InlineExecutor
 from shardmark.runtime.notices import Reports
 
@@ -56,27 +60,26 @@ def _unwrap_sampler(loader: DataLoader[Any]) -> tuple[Any, BatchSampler | None]:
 
 def sampler_rank(loader: DataLoader[Any]) -> RankAndSize | None:
     """The rank and world size of a sampler that is already distributed."""
-    sampler, _ = _unwrap_sampler(loader)
-    for each in (sampler, getattr(sampler, "sampler", None)):
+    for each in samplers_of(loader):
         if isinstance(getattr(each, "num_replicas", None), int) and hasattr(each, "rank"):
-            return each.rank, each.num_replicas  # type: ignore[union-attr]
+            return each.rank, each.num_replicas
     return None
 
 
-def warn_of_own_generator(loader: DataLoader[Any]) -> None:
+def samplers_of(loader: DataLoader[Any]) -> list[Any]:
+    """The one whose draws are the order, and any within it."""
     sampler, _ = _unwrap_sampler(loader)
-    generator = getattr(sampler, "generator", None)
-    if type(sampler).__module__.startswith("torch.") and generator and generator.initial_seed():
-        warn(
-            "The sampler's generator is not used: the loader's seed decides the order, so that it is the same on every "
-            f"rank and after a restart. To steer it, pass seed={generator.initial_seed()} to the loader."
-        )
+    return [each for each in (sampler, getattr(sampler, "sampler", None)) if each is not None]
 
 
 class IndexedAdapter(LoaderAdapter):
+    """``tables`` is what ``describe_tables`` said of the dataset at first. The loader keeps it between adapters."""
+
     work: Fetch
 
-    def __init__(self, loader: DataLoader[Any], settings: Settings) -> None:
+    def __init__(self, loader: DataLoader[Any], settings: Settings, tables: dict[str, str]) -> None:
+        self._tables = tables
+        self._has_distributed_sampler = sampler_rank(loader) is not None
         sampler, batches = _unwrap_sampler(loader)
         batch_size, drop_last = (1, False) if batches is None else (batches.batch_size, batches.drop_last)
         super().__init__(loader.dataset, replace(settings, batch_size=batch_size, drop_last=drop_last))
@@ -84,7 +87,7 @@ class IndexedAdapter(LoaderAdapter):
         self._draws_batches = settings.collator.batched and batches is None
         is_torchs = type(sampler) is DistributedSampler
         self._sampler = _undistributed(sampler, len(self.dataset)) if is_torchs else sampler
-        self._splits_itself = not is_torchs and sampler_rank(loader) is not None
+        self._splits_itself = not is_torchs and self._has_distributed_sampler
         self._rank, self._world_size = (0, 1) if self._splits_itself else settings.rank[:2]
         self._running: tuple[State, Draws] | None = None
 
@@ -95,7 +98,52 @@ class IndexedAdapter(LoaderAdapter):
         lines = [f"map-style data of {_size(self.dataset)} items", sampler]
         if type(self._sampler) is DistributedSampler:
             lines += [f"seed={self._sampler.seed}", f"shuffle={self._sampler.shuffle}"]
-        return State(fingerprint={"": [*lines, f"seed={self.settings.seed}"]})
+        seeds = self.settings.seeds
+        fingerprint = {"": [*lines, f"seed={seeds.loader}"]}
+        return State(plan=Plan(seeds=seeds), fingerprint=fingerprint, reader_options={"": self._tables})
+
+    def accept(self, saved: Mapping[str, Any]) -> State:
+        return self._accept(parse_state(saved), compares_tables=True)
+
+    def accept_changed(self, saved: Mapping[str, Any], gather: Gather) -> tuple[State, ChangeReport]:
+        """Only the items may differ, as when each has been edited in its place."""
+        state = parse_state(saved)
+        are_same = option_lines(state, self.fresh()) == option_lines(self.fresh(), state)
+        return self._accept(state, False), NO_CHANGE if are_same else ChangeReport(("the items are others",), 0)
+
+    def _accept(self, state: State, compares_tables: bool) -> State:
+        """At the start of an epoch their order does no harm."""
+        fresh = self.fresh()
+        if compares_tables and state.position and option_lines(state, fresh) != option_lines(fresh, state):
+            raise StateMismatchError(
+                "The dataset has other items than when the state was saved, or has them in another order. Seed any "
+                "shuffle() or random_split. If each item is still in its place, load the state with strict=False."
+            )
+        state.reader_options, state.old_plan = fresh.reader_options, None
+        check_same_recipe(state, fresh)
+        self.adopt(state, fresh)
+        return state
+
+    def shared_settings(self, state: State) -> list[str]:
+        return super().shared_settings(msgspec.structs.replace(state, reader_options={}))
+
+    def reshuffles(self) -> bool:
+        sampler = getattr(self._sampler, "sampler", self._sampler)
+        return bool(getattr(sampler, "shuffle", hasattr(sampler, "generator")))
+
+    def has_own_data(self, state: State, gather: Gather) -> bool:
+        if self._has_distributed_sampler:  # the program has said how to split it
+            return False
+        if self.settings.rank.group is None:
+            warn(
+                "Without a process group, the ranks cannot compare their data, and the loader splits it. "
+                + SAY_IF_SHARDED
+            )
+            return False
+        are_copies = identity.are_copies([identity.Sampled(*each) for each in gather(identity.sample(self.dataset))])
+        if are_copies is None:
+            raise ValueError(f"The ranks cannot tell whether they have the same dataset. {SAY_IF_SHARDED}")
+        return not are_copies
 
     def adopt(self, saved: State, fresh: State) -> None:
         has_lanes = (saved.lanes, saved.run) != (1, 1) or saved.ends or saved.weights or saved.plan.tree
@@ -134,7 +182,7 @@ class IndexedAdapter(LoaderAdapter):
 
     def refreshed(self, state: State) -> State:
         running, draws = self._running or (None, None)
-        if state is not running or draws is None or not state.cursors:
+        if not running or (running.epoch, running.step) != (state.epoch, state.step) or not draws or not state.cursors:
             return state
         cursor, is_in_step = self._cursor_of(state), draws.count == state.position
         datasets = cursor.datasets | (self._main_dataset() if is_in_step or self.settings.num_workers else {})
@@ -204,12 +252,15 @@ class IndexedAdapter(LoaderAdapter):
         state = iteration.state
         if not iteration.restores_objects:
             state.cursors = self.with_own_states(state).cursors
+        if not state.position:  # a table that the program changes, such as a cache, cannot identify the dataset
+            unchanged = identity.describe_tables(self.dataset).items() & self._tables.items()
+            state.reader_options = {"": dict(sorted(unchanged))}
         cursor = self._cursor_of(state)
         main = cursor.datasets.get(_MAIN)
         if main is not None and cursor.datasets | self._main_dataset() != cursor.datasets:
             with seeded(0):  # in case it sets the global generators
                 own_state.load(self.dataset, *own_state.parse(main, 1))
-        draws = Draws(self._sampler, self.settings.seed, state.epoch, iteration.reports.warn_once)
+        draws = Draws(self._sampler, self.settings.seeds.sampler, state.epoch, iteration.reports.warn_once)
         if cursor.sampler:
             draws.restore(cursor.sampler, state.cursors[0].count)
         draws.skip_to(state.position)
@@ -234,7 +285,7 @@ class IndexedAdapter(LoaderAdapter):
 
     def _plan_steps(self, state: State, order: Draws) -> Iterator[tuple[FetchJob, Step]]:
         step_size, position = self.step_size(state), state.position
-        key = (self.settings.seed, state.epoch, self.settings.rank.rank if self._splits_itself else 0)
+        key = (self.settings.function_seed, state.epoch, self.settings.rank.rank if self._splits_itself else 0)
         while draws := order.take(step_size):
             if len(draws) < step_size and self.settings.drop_last:
                 return
@@ -242,14 +293,31 @@ class IndexedAdapter(LoaderAdapter):
             position += len(draws)
 
     def _plan_step(self, draws: list[Any], position: int, key: tuple[int, ...]) -> tuple[FetchJob, Step]:
-        batches = batches_in_order([Piece(0, 0, len(draws))], self._world_size, self.settings.batch_size)
+        advance = len(draws)
+        samples = sum(map(len, draws)) if self._draws_batches else len(draws)
+        if self._draws_batches and len(draws) < self._world_size:
+            draws = _one_for_each_rank(draws, self._world_size, self.settings.needs_equal_batches)
+        batches = batches_in_order([Piece(0, 0, len(draws))], self._world_size)
         picks = [[i for _, start, stop in batch for i in range(start, stop)] for batch in batches]
         own = [draws[i] for i in picks[self._rank]]
-        sizes = [len(draw) if self._draws_batches else 1 for draw in draws]
-        padding = sum(sizes[i] for batch in picks for i in batch) - sum(sizes)
+        delivered = sum(len(draws[i]) if self._draws_batches else 1 for batch in picks for i in batch)
         tags = list(own[0]) if self._draws_batches else own
         job = FetchJob(key, own, [position + i for i in picks[self._rank]])
-        return job, Step(None, tags, len(draws), sum(sizes), padding, {})
+        return job, Step(None, tags, advance, samples, delivered - samples, {})
+
+
+def _one_for_each_rank(batches: list[Any], world_size: int, must_be_equal: bool) -> list[list[Any]]:
+    """Cuts up a batch sampler's last batches. They are joined only if need be, since they may not go together."""
+    parts = [list(batch) for batch in batches]
+    indices = [index for part in parts for index in part]
+    if must_be_equal or len(indices) <= world_size:
+        shares = batches_in_order([Piece(0, 0, len(indices))], world_size)
+        return [[index for _, start, stop in share for index in indices[start:stop]] for share in shares]
+    while len(parts) < world_size:
+        at = parts.index(max(parts, key=len))
+        half = len(parts[at]) // 2
+        parts[at : at + 1] = parts[at][:half], parts[at][half:]
+    return parts
 
 
 def _with_cursors(state: State, cursors: dict[int, LaneCursor]) -> State:
@@ -266,7 +334,5 @@ def _undistributed(sampler: DistributedSampler[Any], items: int) -> DistributedS
 
 
 def _size(sized: Any) -> int | str:
-    try:
-        return len(sized)
-    except TypeError:
-        return "?"
+    size = identity.count(sized)
+    return "?" if size is None else size

@@ -23,6 +23,7 @@ _FIT_LOOP_ATTRIBUTES = (
     "epoch_loop.batch_progress.is_last_batch",
     "epoch_loop.batch_progress.total.ready",
     "max_batches",
+    "trainer.current_epoch",
     "trainer._checkpoint_connector._loaded_checkpoint",
 )
 
@@ -132,6 +133,7 @@ class TrainingBatches:
         batch again, if it was the dropped loop's first or if the stream is endless.
         """
         loader = self.loader
+        self._begin_at_lightnings_epoch(fit_loop)
         unused = self._before and self._fetched == trained(fit_loop) + 1
         if self._before and unused and (loader._endless or self._fetched == self._first):
             loader._rewind(self._before)
@@ -140,13 +142,42 @@ class TrainingBatches:
         self._restored = False
         self._first = self._fetched + 1
         before = loader._upcoming(is_running=False)
-        for batch in loader._iterate():
+        has_rough_length = _trains_on_whole_epochs(fit_loop) and loader._has_counted_length  # Lightning has asked
+        loader._marks_last |= has_rough_length
+        length = len(loader) if has_rough_length else 0
+        for batch in loader._iterate(is_for_framework=True):
             self._fetched += 1
             self._before, before = before, loader._snapshot()
             if fit_loop and self._fetched == self._first + (fit_loop._data_fetcher.length is None):
                 _restart_count(fit_loop)  # Lightning is about to train on the loop's first batch
+            if has_rough_length:
+                number = fit_loop._data_fetcher.fetched + 1
+                _end_epoch_at(fit_loop, number if loader.end_of_dataloader else max(length, number + 1))
             yield batch
         self._before = None
+
+    def _begin_at_lightnings_epoch(self, fit_loop: Any) -> None:
+        """With ``reload_dataloaders_every_n_epochs``, a new loader takes over in a later epoch."""
+        loader = self.loader
+        loader._adapters.may_find_own_parts = False
+        if fit_loop and not self._first and not loader._loop.progress.is_epoch_chosen and not loader.epoch:
+            loader.set_epoch(fit_loop.trainer.current_epoch)
+
+
+def _trains_on_whole_epochs(fit_loop: Any) -> bool:
+    """Whether Lightning is to end each epoch where its one loader does."""
+    if not fit_loop or len(fit_loop._combined_loader.flattened) > 1:
+        return False
+    limit = fit_loop.trainer.limit_train_batches
+    return isinstance(limit, float) and limit == 1
+
+
+def _end_epoch_at(fit_loop: Any, batches: int) -> None:
+    """Lightning reads a loader's length once. But with a random filter or ``pack``, each epoch has its own."""
+    trainer = fit_loop.trainer
+    if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1:
+        trainer.val_check_batch = batches
+    fit_loop.max_batches = fit_loop._data_fetcher.length = batches
 
 
 def _restart_count(fit_loop: Any) -> None:

@@ -3,25 +3,29 @@
 import math
 import weakref
 from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from itertools import islice
 from types import GenericAlias
 from typing import Any
 
 import datasets
+import msgspec
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from typing_extensions import Self
 
 from shardmark.checkpoint.encoding import dump_state
 from shardmark.checkpoint.state import State
-from shardmark.dataset import StatefulIterableDataset, as_recipe, checked_lanes
+from shardmark.dataset import StatefulIterableDataset, as_recipe, checked_lanes, refuse_loaded_state
 from shardmark.distributed.ranks import find_rank, given_rank
 from shardmark.errors import DataError, agreed, whole_number
+from shardmark.loader import epochs
 from shardmark.loader.accelerated import AcceleratedLoader, rank_of
 from shardmark.loader.adapter import LoaderAdapter
-from shardmark.loader.foreign import ForeignAdapter
-from shardmark.loader.indexed import IndexedAdapter, sampler_rank, warn_of_own_generator
+from shardmark.loader.adapters import Adapters
+from shardmark.loader.indexed import sampler_rank, samplers_of
 from shardmark.loader.lightning_hooks import TrainingBatches, UnknownLightningError, calling_fit_loop
 from shardmark.loader.pinning import pinned
-from shardmark.loader.streams import StreamAdapter
+from shardmark.loader.seeds import SeedFinder
 from shardmark.pipeline.forking import copy_with_same_models, needs_this_process
 from shardmark.pipeline.origins import Origin
 from shardmark.planning.change import ChangeReport
@@ -46,11 +50,13 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         batch_size: The samples of a batch on one rank. `None` gives single samples.
         shuffle: Whether to shuffle anew in each epoch. It works on streams too.
         *args: The further arguments of torch's `DataLoader`.
-        seed: Seeds `shuffle=True`, samplers, your functions and the collator. If it is 0, `generator=` supplies it.
+        seed: Seeds `shuffle=True`, a bare `shuffle()`, mixtures, samplers, your functions and the collator. By default
+            it is that of `generator=`, or of a loaded state, or else the first rank's `torch.initial_seed()`.
         rank: This process's data rank. By default it comes from `group`, or from `torch.distributed`.
         world_size: The number of data ranks. Give it together with `rank`.
         group: The data-parallel process group, or a `DeviceMesh`.
-        sharded: Whether an iterable of your own splits itself by rank. By default the ranks find out.
+        sharded: `True` if each rank has its own part of the data, and `False` if the loader is to split it. By default
+            the ranks compare their data.
         lanes: As in `StatefulIterableDataset`, for a stream or a recipe.
         strict: The default of `load_state_dict`, and so also of the loads that a framework makes.
         snapshot_every_n_steps: As in torchdata. It has no effect, since every step can be saved.
@@ -64,6 +70,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
     """
 
     _lightning: TrainingBatches | None = None  # once Lightning iterates it
+    _prefers_file_order = False  # as in ``Settings``
     _marks_last = False  # whether a framework needs ``end_of_dataloader`` although it has not prepared the loader
 
     def __init__(
@@ -72,7 +79,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         batch_size: int | None = 1,
         shuffle: bool | None = None,
         *args: Any,
-        seed: int = 0,
+        seed: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
@@ -85,9 +92,10 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         if isinstance(dataset, datasets.IterableDatasetDict | datasets.DatasetDict):
             raise TypeError(f"This is a dict of the splits {list(dataset)}: pick one.")
         generator = args[_GENERATOR_INDEX] if len(args) > _GENERATOR_INDEX else kwargs.get("generator")
-        self._seed = generator.initial_seed() if generator and not seed else whole_number("seed", seed, 0)
+        named_seed = None if seed is None else whole_number("seed", seed, 0)
+        named_seed = generator.initial_seed() if generator and not named_seed else named_seed
         is_stream = isinstance(dataset, _STREAMS)
-        self._shuffles_stream = is_stream and bool(shuffle)
+        self._given = dataset  # which for a stream is not the recipe that ``self.dataset`` is
         self._lanes = checked_lanes(lanes)
         self._strict = strict
         if is_stream:
@@ -97,13 +105,15 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         in_order = kwargs.pop("in_order", True)  # torch 2.5 lacks it. Our batches are always in order.
         super().__init__(dataset, batch_size, None if is_stream else shuffle, *args, **kwargs)
         self.in_order = in_order
-        if not is_stream and not seed and not generator:
-            warn_of_own_generator(self)
         implied_rank = dataset._rank if is_stream else sampler_rank(self)
         self._rank = agreed("rank and world size", given_rank(rank, world_size), implied_rank)
         self._group = group
-        self._sharded = sharded
         self._loop = Loop(self._endless)
+        shufflers = [dataset] if isinstance(dataset, IterableDataset) else samplers_of(self)
+        own_generator = next(filter(None, (getattr(each, "generator", None) for each in shufflers)), None)
+        seed_finder = SeedFinder(named_seed, own_generator, is_told_rank=self._rank is not None)
+        self._adapters = Adapters(self._loop, seed_finder, sharded, shuffles_stream=is_stream and bool(shuffle))
+        self._epochs_elsewhere = self._watch_epochs()
         weakref.finalize(self, self._loop.close)  # at exit, too
 
     @property
@@ -117,11 +127,12 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
                     pass
             ```
         """
+        self._follow_epochs_elsewhere()
         return self._loop.progress.epoch
 
     @property
     def padding(self) -> int:
-        """How many repeats fill up the end of the last step, over all ranks. Only an epoch's last step has any.
+        """How many repeats end the last step, over all ranks. Only an epoch's last has any, and under one a rank.
 
         Example:
             ```python
@@ -142,10 +153,13 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             loader.set_epoch(3)
             ```
         """
+        self._epochs_elsewhere.take_news()
         self._loop.set_next_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, as plain JSON. It waits for no worker and no rank.
+
+        Another thread or a signal handler may call it too.
 
         Example:
             ```python
@@ -174,10 +188,15 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             loader.load_state_dict(state)
             ```
         """
-        if not (self._strict if strict is None else strict):
-            return self._loop.load_changed(self._adapter(), state_dict)
-        self._loop.load(self._adapter(), state_dict)
-        return None
+        adapter, state_dict = self._adapters.for_state(self, self._settings(), state_dict)
+        report = None
+        if self._strict if strict is None else strict:
+            self._loop.load(adapter, state_dict)
+        else:
+            report = self._loop.load_changed(adapter, state_dict)
+        self._adapters.note_loaded(adapter)
+        self._epochs_elsewhere.take_news()  # the state is newer
+        return report
 
     def change(self, dataset: Any = None, batch_size: int | None = None) -> ChangeReport:
         """Go on with another recipe or batch size, from the next batch on. Call it on every rank at the same step.
@@ -201,14 +220,20 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
                     loader.change(batch_size=16)
             ```
         """
+        changed = self._changed_attributes(dataset, batch_size)
+        self._adapter_for_loop()  # which settles the seeds
         state = self._with_own_states(self._upcoming(self._loop.is_running))
-        before = {name: vars(self)[name] for name in ("dataset", "batch_size", "batch_sampler")}
-        vars(self).update(self._changed_attributes(dataset, batch_size))  # DataLoader forbids setting them
+        before = {name: vars(self)[name] for name in changed}
+        vars(self).update(changed)  # DataLoader forbids setting them
         try:
-            return self._loop.change(self._adapter(), state, self._endless)
+            report = self._loop.change(self._adapter(), state, self._endless)
         except BaseException:
             vars(self).update(before)
             raise
+        self._epochs_elsewhere = self._watch_epochs()
+        self._epochs_elsewhere.take_news()
+        self._take_position_from_dataset()
+        return report
 
     def close(self) -> None:
         """Stop the workers and threads at once, as leaving `with loader:` does. The state stays.
@@ -237,6 +262,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             loader.seek(12)
             ```
         """
+        self._follow_epochs_elsewhere()
         adapter = self._adapter()
         self._loop.progress.seek(step, adapter.step_size(self._state()), adapter.fresh)
 
@@ -251,6 +277,9 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             loader.skip(3)
             ```
         """
+        self._follow_epochs_elsewhere()
+        if not self._loop.is_running:
+            self._loop.progress.take_back_look()
         self.seek(self._state().step + whole_number("steps", steps, 0))
 
     def peek(self) -> Any:
@@ -261,8 +290,10 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             batch = loader.peek()
             ```
         """
-        adapter = self._adapter()
+        self._follow_epochs_elsewhere()
+        adapter = self._adapters.for_peek(self, self._settings())
         state = self._upcoming(self._loop.is_running)
+        state.plan = msgspec.structs.replace(state.plan, seeds=adapter.settings.seeds)
         adapter.prepare(state)
         try:
             step = self._loop.peek(adapter, state.copy(), adapter.peek_executor(state, self._loop.reports))
@@ -270,6 +301,8 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             if not needs_this_process(error) or self.num_workers:
                 raise
             step = self._loop.peek(adapter, state, InlineExecutor(copy_with_same_models(adapter.work)))
+        finally:
+            self._forget_own_set_epoch()
         if step is None:
             raise IndexError(f"Epoch {state.epoch} has no batch {state.step}.")
         return self._to_device(step.batch)
@@ -359,26 +392,67 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             self._lightning.load_what_lightning_will_not(fit_loop)
         return self._lightning.batches(fit_loop)
 
-    def _iterate(self) -> Iterator[Any]:
+    def _iterate(self, is_for_framework: bool = False) -> Iterator[Any]:
+        """A framework has its own rules for epochs, and never takes a look."""
+        self._take_position_from_dataset()
         ticket = self._loop.take_over()
-        self._loop.progress.begin()
+        if not is_for_framework:
+            self._follow_epochs_elsewhere()
+        self._loop.progress.begin(may_look=not is_for_framework)
         if isinstance(self.dataset, StatefulIterableDataset):
             return self._batches(ticket)
         if self.num_workers and self.worker_init_fn:  # whose errors torchdata raises here
-            self._loop.start_workers(self._adapter())
+            self._adapters.seed_finder.probe_worker_init(self.dataset, self._settings())
         return _GoesOnAfterErrors(self._batches(ticket))
 
     def _batches(self, ticket: int) -> Generator[Any, None, None]:
         hooks = Hooks(
-            self._adapter,
+            self._adapter_for_loop,
             overtaken="The loader was closed, or a newer loop over it has taken over. To look at a batch, use peek().",
             finish_batch=self._finish_batch,
             looks_ahead=self._marks_last or self._accelerator is not None,
             prepare_steps=pinned if self.pin_memory else iter,
         )
-        with self._as_active_loader():
-            yield from self._loop.batches(ticket, hooks)
+        with self._as_active_loader(), closing(self._loop.batches(ticket, hooks)) as batches:
+            try:
+                first = list(islice(batches, 1))
+            finally:
+                self._forget_own_set_epoch()
+            while first:
+                yield first.pop()
+            yield from batches
             self.end_of_dataloader = True
+        if finished := self._loop.progress.finished:
+            epochs.note_finished(self._given, finished)
+
+    def _adapter_for_loop(self) -> LoaderAdapter:
+        adapter, progress = self._adapters.for_loop(self, self._settings()), self._loop.progress
+        if not progress.is_epoch_chosen and not progress.epoch and not self._loop.last and adapter.reshuffles():
+            epochs.warn_if_finished(self._given, progress.current(adapter.fresh))
+        return adapter
+
+    def _watch_epochs(self) -> epochs.EpochWatcher:
+        return epochs.EpochWatcher([self._given, self.dataset, *samplers_of(self)])
+
+    def _follow_epochs_elsewhere(self) -> None:
+        """Runs of the old formats ignored them, so the epoch that such a run is in is finished first."""
+        if self._loop.is_running or (epoch := self._epochs_elsewhere.take_news()) is None:
+            return
+        progress = self._loop.progress
+        if not (progress.is_as_loaded and self._state().position and self._state().plan.seeds.are_of_old_format):
+            progress.set_epoch(epoch)
+
+    def _forget_own_set_epoch(self) -> None:
+        """The loop has passed its epoch on to a sampler or an iterable, which is no news. A stream gets none."""
+        if not isinstance(self.dataset, StatefulIterableDataset):
+            self._epochs_elsewhere.take_news()
+
+    def _take_position_from_dataset(self) -> None:
+        """From now on the loader has the position, and the dataset must not be asked for it."""
+        for dataset in (self._given, self.dataset):
+            refuse_loaded_state(dataset)
+            if isinstance(dataset, StatefulIterableDataset):
+                dataset._is_read_by_loader = True
 
     def _finish_batch(self, step: Step, is_last: bool) -> Any:
         remainder = step.samples if step.padding else 0
@@ -390,8 +464,15 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
     def _endless(self) -> bool:
         return isinstance(self.dataset, StatefulIterableDataset) and self.dataset._node.endless
 
+    @property
+    def _has_counted_length(self) -> bool:
+        """Whether ``len`` is the count of one epoch, which the next need not keep to."""
+        length = self.dataset._length if isinstance(self.dataset, StatefulIterableDataset) else None
+        return length is not None and length.is_counted
+
     def _as_recipe(self, stream: Any) -> StatefulIterableDataset:
-        recipe = as_recipe(stream).shuffle(self._seed) if self._shuffles_stream else as_recipe(stream)
+        refuse_loaded_state(stream)
+        recipe = as_recipe(stream)
         if self._lanes is not None:
             recipe = recipe._then(recipe._node)
             recipe._lanes = agreed("lanes", self._lanes, recipe._lanes)
@@ -402,7 +483,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         if dataset is not None:
             if not isinstance(dataset, _STREAMS) or not isinstance(self.dataset, StatefulIterableDataset):
                 raise TypeError("change() can only replace a stream or a recipe, and only with another.")
-            changed["dataset"] = self._as_recipe(dataset)
+            changed["_given"], changed["dataset"] = dataset, self._as_recipe(dataset)
             agreed("rank and world size", self._rank, changed["dataset"]._rank)
         if batch_size is not None:
             if self.batch_size is None:
@@ -414,12 +495,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         return changed
 
     def _adapter(self) -> LoaderAdapter:
-        dataset, settings = self.dataset, self._settings()
-        if isinstance(dataset, StatefulIterableDataset):
-            return StreamAdapter(dataset, dataset._definition(), settings)
-        if isinstance(dataset, IterableDataset):
-            return ForeignAdapter(dataset, settings, self._sharded)
-        return IndexedAdapter(self, settings)
+        return self._adapters.current(self, self._settings())
 
     def _settings(self) -> Settings:
         rank = self._rank
@@ -427,17 +503,21 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             rank = rank_of(self._accelerator)
         return Settings(
             rank=find_rank(rank, self._group),
-            seed=self._seed,
             batch_size=self.batch_size or 1,
             drop_last=self.drop_last,
-            collator=Collator(self.collate_fn, self.batch_sampler is not None, self._seed),
+            collator=Collator(self.collate_fn, self.batch_sampler is not None),
             timeout=self.timeout,
             num_workers=self.num_workers,
             prefetch_factor=max(1, self.prefetch_factor or 1),
             persistent_workers=self.persistent_workers,
             worker_init_fn=self.worker_init_fn,
             multiprocessing_context=self.multiprocessing_context,
+            needs_equal_batches=self._accelerator is not None,
+            prefers_file_order=self._prefers_file_order,
         )
+
+    def _take_data_seed(self, seed: int) -> None:
+        self._adapters.seed_finder.name_unless_named(seed)
 
     def _progress(self, state: State) -> float:
         if isinstance(self.dataset, StatefulIterableDataset):
@@ -448,8 +528,11 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             return 0.0
 
     def _state_dict(self) -> dict[str, Any]:
-        self._loop.collect_cursors(self._loop.progress.state)
-        return self._loop.progress.save(self._fresh, self._with_own_states)
+        return self._loop.progress.save(self._fresh, self._completed)
+
+    def _completed(self, state: State) -> State:
+        self._loop.collect_cursors(state)
+        return self._with_own_states(state) if self._loop.is_at_rest else state
 
     def _with_own_states(self, state: State) -> State:
         last = self._loop.last

@@ -15,7 +15,7 @@ from shardmark.errors import StateMismatchError
 from shardmark.order.sequence import samples_before, walk
 from shardmark.order.topology import LANES_PER_RANK
 from shardmark.pipeline.node import AnyNode
-from shardmark.planning.planner import Cluster
+from shardmark.planning.planner import Cluster, is_unshuffled
 from shardmark.planning.resuming import resume_strictly
 from shardmark.reports.memory import MemoryPlan
 from shardmark.runtime.adapter import DatasetAdapter, Iteration, Settings, Step
@@ -44,14 +44,16 @@ class RecipeAdapter(DatasetAdapter):
         root, self._lanes, self._length = definition
         self._processes = settings.rank.world_size * max(workers, settings.num_workers)
         cluster = Cluster(lanes_are_pinned=bool(self._lanes), has_one_process=self._processes == 1)
-        self.work = self.recipe = Recipe(root, settings.seed, settings.collator.collate_block, cluster)
+        self.work = self.recipe = Recipe(root, settings.function_seed, settings.collator.collate_block, cluster)
         self.origins = self.recipe.origins
 
     def fresh(self) -> State:
         lanes = LANES_PER_RANK * self.settings.rank.world_size
         if self._processes == 1 and not self._lanes and self.recipe.is_large_and_unshuffled:
             lanes = 1
-        return self.recipe.fresh(self._lanes or lanes, self.settings.batch_size)
+        if self.settings.prefers_file_order and is_unshuffled(self.recipe.described.simplified()):
+            lanes = 1
+        return self.recipe.fresh(self._lanes or lanes, self.settings.batch_size, self.settings.seeds)
 
     def fresh_after(self, saved: State) -> State:
         """The same, but on the lanes of a saved state unless the user has pinned others."""

@@ -1,9 +1,7 @@
 """The adapter of our own recipes. It decides which lanes a rank reads, and warns where that will be slow."""
 
-import copy
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 from typing import Any
@@ -12,8 +10,9 @@ import msgspec
 
 from shardmark.checkpoint.encoding import parse_state
 from shardmark.checkpoint.state import LaneCursor, State
-from shardmark.errors import DataError, StateMismatchError
-from shardmark.loader.adapter import LoaderAdapter
+from shardmark.errors import DataError, StateMismatchError, warn
+from shardmark.loader.adapter import SAY_IF_SHARDED, LoaderAdapter
+from shardmark.loader.first_rows import pickers_of, sign_first_rows
 from shardmark.loader.recipe_adapter import RecipeAdapter
 from shardmark.order.sequence import PieceQueue, walk
 from shardmark.order.topology import Topology, divisors
@@ -39,17 +38,43 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
         """Functions run in a copy of this process, or one that remembers rows would take them for delivered."""
         if not self.recipe.root.runs_user_code():
             return super().peek_executor(state, reports)
-        in_one_worker = copy.copy(self)
         context = self.settings.multiprocessing_context if self.settings.num_workers else get_context("fork")
         init = self.settings.worker_init_fn if self.settings.num_workers else None
-        in_one_worker.settings = replace(
-            self.settings, num_workers=1, prefetch_factor=1, multiprocessing_context=context, worker_init_fn=init
+        self._copy_for_peek = WorkerPool.of(
+            self,
+            state,
+            reports,
+            num_workers=1,
+            prefetch_factor=1,
+            persistent_workers=False,
+            multiprocessing_context=context,
+            worker_init_fn=init,
         )
-        self._copy_for_peek = WorkerPool(in_one_worker, state, reports, persistent=False)
         return self._copy_for_peek
 
     def length(self, state: Callable[[], State]) -> int:
         return self.count_steps(self.count_samples(state), self.settings.rank.world_size)
+
+    def reshuffles(self) -> bool:
+        return self.recipe.described.simplified().reshuffles()
+
+    def has_own_data(self, state: State, gather: Gather) -> bool:
+        """Ranks that have other files say so when they meet."""
+        if not pickers_of(self.recipe.described):
+            return False
+        if self.settings.rank.group is None:
+            warn(
+                "Without a process group, the ranks cannot check that their filters and generators give the same rows, "
+                f"and the loader splits the stream. {SAY_IF_SHARDED}"
+            )
+            return False
+        self.prepare(state)
+        for signatures in zip(*gather(sign_first_rows(self.recipe.described, self.recipe.seed))):
+            if len(set(signatures) - {None}) > 1:
+                raise ValueError(
+                    f"A filter, a batched map or a generator gives other rows on each rank. {SAY_IF_SHARDED}"
+                )
+        return False
 
     def accept(self, saved: Mapping[str, Any]) -> State:
         try:
@@ -137,7 +162,10 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
         iteration.owned_lanes = [lane for lane in counts if topology.owner(lane) == rank]
         batches_are_runs = self.settings.batch_size == state.run and (state.position - state.shift) % state.run == 0
         collates = batches_are_runs and iteration.executor is not self._copy_for_peek
-        runs = RunBuffer(iteration.executor, state, counts, iteration.reports, self.recipe.policies, collates)
+        has_last_step = not self.recipe.described.endless
+        may_share_out = topology.world_size > 1 and (has_last_step or not topology.divides)
+        policies = self.recipe.policies
+        runs = RunBuffer(iteration.executor, state, counts, iteration.reports, policies, collates, may_share_out)
         steps = Delivery(iteration, runs, topology, rank, self.settings).steps(self._ending(has_peers))
         yield from self._length.checked(steps, self.recipe, state, iteration.reports) if self._length else steps
 

@@ -1,4 +1,4 @@
-"""Which input each draw of a mixture goes to. It depends on the draw's number alone, so it is known without reading."""
+"""Which input each draw of a mixture goes to. The draw's number and a seed decide, so it takes no reading."""
 
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any, NamedTuple
@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmark.order.seeds import GOLDEN
+from shardmark.order.seeds import GOLDEN, derive_seed, random_keys
 
 DRAWS = 64
 """So many make a block."""
@@ -23,6 +23,7 @@ class LaneOrder(NamedTuple):
     lanes: int
     run: int
     first_position: int = 0
+    seed: int = 0
 
 
 def pick_by_weight(
@@ -36,7 +37,7 @@ def pick_by_weight(
     draws = np.arange(first_draw, first_draw + DRAWS)
     turns, within_run = np.divmod(draws, lane.run)
     positions = lane.first_position + (turns * lane.lanes + lane.number) * lane.run + within_run
-    fractions = (positions.astype(np.uint64) * GOLDEN >> np.uint64(11)) / 2.0**53
+    fractions = (_spots(positions.astype(np.uint64), lane.seed) >> np.uint64(11)) / 2.0**53
 
     picks: NDArray[Any] = np.full(DRAWS, "", dtype=object)
     for from_draw, schedule in schedules:
@@ -49,6 +50,16 @@ def pick_by_weight(
                 chosen = np.searchsorted(edges[:-1], fractions[applies] * edges[-1], side="right")
                 picks[applies] = np.array(names, dtype=object)[chosen]
     return list(picks)
+
+
+def _spots(positions: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
+    """Numbers of which any stretch lies evenly. A seed shifts them all, and reorders each four that follow in a row."""
+    if not seed:
+        return positions * GOLDEN
+    shift, factor = random_keys(2, derive_seed("draws", seed))
+    swaps = (positions >> np.uint64(2)) * factor >> np.uint64(62)
+    spots: NDArray[np.uint64] = (positions ^ swaps) * GOLDEN + shift
+    return spots
 
 
 def drawn_from(schedule: Schedule) -> set[str]:

@@ -4,6 +4,7 @@ Lane ``i`` is read by rank ``i % world_size``. A rank keeps its own samples of a
 to the ranks that lack some. Ranks that cannot hand samples over share lanes instead, in the cheaper of two ways.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -28,14 +29,11 @@ def short_run(batch_size: int, lanes: int) -> int:
     return largest_divisor(batch_size, batch_size / min(lanes, LANES_PER_RANK))
 
 
-def batches_in_order(step: Sequence[Piece], world_size: int, batch_size: int) -> list[list[Piece]]:
-    """Give each rank the next batch. On several ranks, a short step is filled up at its end with repeats."""
-    if world_size == 1:
-        return [list(step)]
-    queue = PieceQueue(step)
-    batches = [batch for _ in range(world_size) if (batch := queue.take(batch_size))]
-    batches[-1] = PieceQueue(batches[-1] * batch_size).take(batch_size)
-    return [batches[rank % len(batches)] for rank in range(world_size)]
+def batches_in_order(step: Sequence[Piece], world_size: int) -> list[list[Piece]]:
+    """Give each rank the next batch, all of one size. If the step does not divide, its first samples come again."""
+    batch_size = math.ceil(count_samples(step) / world_size)
+    queue = PieceQueue(itertools.cycle(step))
+    return [queue.take(batch_size) for _ in range(world_size)]
 
 
 class Topology:
@@ -82,7 +80,7 @@ class Topology:
         last = step[-1]
         in_short_runs = last.lane in ends and last.stop > ends[last.lane] // self.run * self.run
         if self._in_order or in_short_runs or count_samples(step) < self.step_size:
-            return batches_in_order(step, self.world_size, self.batch_size)
+            return batches_in_order(step, self.world_size)
 
         batches: list[list[Piece]] = [[] for _ in range(self.world_size)]
         room = [self.batch_size] * self.world_size

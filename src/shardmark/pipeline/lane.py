@@ -63,7 +63,7 @@ class Lane:
     context: ProcessContext
     index: int
     count: int  # of lanes
-    seed: int  # the loader's
+    seed: int  # of the user's functions
     key: Key  # for seeds: the epoch, then the branches and passes on the way down
     neighbours: Sequence[int] = (0,)  # the lanes that this process reads, as this node sees them
     branch: str = ""

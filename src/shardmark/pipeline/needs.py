@@ -115,7 +115,7 @@ class Look(Protocol):
 class Counting(Protocol):
     """Counts rows once before a run, so that a stage which counts rows need not run in one piece."""
 
-    seed: int  # the loader's, on which random functions depend
+    seed: int  # on which random functions depend
 
     def hold_out(self, first_rows: "AnyNode") -> "dict[str, AnyNode] | None":
         """By branch, the node's sources without the rows that it gives. None if those cannot be told by origin."""

@@ -111,6 +111,11 @@ class Node(ABC, Generic[C]):
         """A copy that reads from other nodes."""
         return copy.copy(self)
 
+    def with_seed(self, seed: int) -> "AnyNode":
+        """A copy in which the loader's seed steers every random order that has no seed of its own."""
+        inputs = {name: node.with_seed(seed) for name, node in self.inputs().items()}
+        return self.with_inputs(inputs) if inputs else self
+
     def nodes(self, name: str = "") -> Iterator[tuple[str, "AnyNode"]]:
         """This node and all below it, each with the name of its branch."""
         yield name, self
@@ -150,6 +155,15 @@ class Node(ABC, Generic[C]):
     def calls_functions(self) -> bool:
         """Whether its rows depend on a function of the user's, which may have been edited since a state was saved."""
         return any(node.calls_functions() for node in self.inputs().values())
+
+    @property
+    def lets_code_pick_rows(self) -> bool:
+        """Whether code of the user's decides which rows this node gives, so that it could split the data by rank."""
+        return False
+
+    def reshuffles(self) -> bool:
+        """Whether its order is meant to be another in each epoch."""
+        return any(node.reshuffles() for node in self.inputs().values())
 
     def runs_user_code(self) -> bool:
         """Whether opening it runs a function or a generator of the user's, which may remember what it has seen."""

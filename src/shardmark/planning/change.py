@@ -193,7 +193,7 @@ class Change:
         state.contents = {name: each for name, each in state.contents.items() if name in stays} | fresh.contents
         options = {name: each for name, each in state.reader_options.items() if name in stays}
         state.reader_options, state.weights = options | fresh.reader_options, fresh.weights
-        state.plan = replace(state.plan, seed=fresh.plan.seed)
+        state.plan = replace(state.plan, seeds=fresh.plan.seeds)
         return state
 
     def _exact_level_of_mixture(self, tree: NodePlan) -> Level | None:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from shardmark.checkpoint.cursor import require
 from shardmark.checkpoint.fingerprint import check_same_recipe, differences, option_lines, outermost
-from shardmark.checkpoint.plan import main_mixture
+from shardmark.checkpoint.plan import DealPlan, find, main_mixture
 from shardmark.checkpoint.state import State
 from shardmark.errors import StateMismatchError, warn
 from shardmark.planning import migration, weights
@@ -70,8 +70,9 @@ def resume_changed(
 
 def _bring_up_to_date(saved: State, fresh: State, planner: Planner) -> list[Level] | None:
     """Returns levels if the state is in an order that no longer runs, so that a new plan must start from those."""
-    require(saved.run <= max(MAX_RUN, fresh.run), f"it has runs of {saved.run:,} samples")
-    saved.plan = replace(saved.plan, seed=fresh.plan.seed)
+    run = max([saved.run, *(deal.run or 0 for deal in find(saved.plan.tree, DealPlan))])
+    require(run <= max(MAX_RUN, fresh.run), f"it has runs of {run:,} samples")
+    saved.plan = replace(saved.plan, seeds=fresh.plan.seeds)
     if saved.old_plan is None:
         migration.complete_plan(saved, fresh, planner)
         return None

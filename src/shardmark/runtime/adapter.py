@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from shardmark.checkpoint.encoding import dump_state, parse_state
 from shardmark.checkpoint.fingerprint import check_same_recipe
-from shardmark.checkpoint.plan import decisions
+from shardmark.checkpoint.plan import Seeds, decisions
 from shardmark.checkpoint.state import Fingerprint, LaneCursor, State
 from shardmark.distributed.coordinator import Coordinator
 from shardmark.distributed.ranks import DataRank
@@ -18,7 +18,7 @@ from shardmark.runtime.collate import Collator
 from shardmark.runtime.jobs import Executor, Work
 from shardmark.runtime.lookup import IndexLookup
 from shardmark.runtime.notices import Reports
-from shardmark.runtime.progress import Objects
+from shardmark.runtime.progress import Learned, Objects
 
 Gather = Callable[[Any], list[Any]]
 """Gives each rank the plain values that all ranks of its group have passed. Without a group, there is only its own."""
@@ -29,7 +29,7 @@ class Settings:
     """A loader's arguments as they are now. The defaults are those of a dataset that is iterated alone."""
 
     rank: DataRank = field(default_factory=DataRank)
-    seed: int = 0
+    seeds: Seeds = field(default_factory=Seeds)
     batch_size: int = 1
     drop_last: bool = False
     collator: Collator = field(default_factory=Collator)
@@ -39,6 +39,16 @@ class Settings:
     persistent_workers: bool = False
     worker_init_fn: Callable[[int], None] | None = None
     multiprocessing_context: Any = None
+    needs_equal_batches: bool = False  # on all ranks, since accelerate gathers them
+    prefers_file_order: bool = False  # to speed, so an unshuffled stream gets one lane on any cluster
+
+    @property
+    def function_seed(self) -> int:
+        """That of all the user's code. Ranks that each have their own data have different ones."""
+        return self.collator.seed
+
+    def with_seeds(self, seeds: Seeds) -> "Settings":
+        return replace(self, seeds=seeds, collator=replace(self.collator, seed=seeds.functions))
 
 
 class Step(NamedTuple):
@@ -50,6 +60,7 @@ class Step(NamedTuple):
     samples: int  # on all ranks together
     padding: int  # repeats after those
     cursors: dict[int, LaneCursor]
+    learned: Learned | None = None
 
 
 @dataclass
@@ -114,7 +125,7 @@ class DatasetAdapter(ABC):
         return self.settings.batch_size * self.settings.rank.world_size
 
     def worker_seed(self, state: State) -> int:
-        return derive_seed(self.settings.seed, state.epoch, self.settings.rank.rank) >> 2
+        return derive_seed(self.settings.function_seed, state.epoch, self.settings.rank.rank) >> 2
 
     def agreement(self, state: State) -> Fingerprint:
         """All that the ranks must agree on."""
@@ -131,6 +142,7 @@ class DatasetAdapter(ABC):
             f"options {sorted(state.reader_options.items())}",
             f"{state.last_change} (after a change of recipe, all ranks must load the same state)",
             f"weights {state.weights}",
+            f"{state.plan.seeds}",
         ]
 
     def provenance(self, tags: list[Tag]) -> list[list[Origin]]:

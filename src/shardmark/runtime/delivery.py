@@ -3,6 +3,7 @@
 Steps are planned a little ahead. A rank sends off what others lack of a step when it plans it, and not when it is due.
 """
 
+import copy
 from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
@@ -27,10 +28,9 @@ class Ending(Enum):
 
 
 class _Part(NamedTuple):
-    """The samples of a piece, or the batch that they are."""
+    """The samples of a piece."""
 
-    payload: Any
-    is_collated: bool
+    samples: list[Any]
     tags: list[Tag]
 
 
@@ -85,7 +85,7 @@ class Delivery:
         position = state.position
         while step := self._plan_from(position, order):
             batch, tags = self._assemble(step)
-            padding = self._topology.step_size - step.samples if self._topology.world_size > 1 else 0
+            padding = -step.samples % self._topology.world_size
             position += step.samples
             yield Step(batch, tags, step.samples, step.samples, padding, self._runs.release(step.pieces))
             self._forget_delivered()
@@ -148,10 +148,8 @@ class Delivery:
 
     def _own_part(self, piece: Piece) -> _Part:
         run = self._runs.holding(piece)
-        if run.is_collated:
-            return _Part(run.payload, True, run.tags)
         within = slice(piece.start - run.start, piece.stop - run.start)
-        return _Part(run.payload[within], False, run.tags[within])
+        return _Part(run.samples()[within], run.tags[within])
 
     def _part(self, step: _PlannedStep, piece: Piece) -> _Part:
         if piece.lane in self._runs:
@@ -162,14 +160,18 @@ class Delivery:
         return step.received[piece]
 
     def _assemble(self, step: _PlannedStep) -> tuple[Any, list[Tag]]:
-        samples, tags = [], []
+        first = step.own[0]
+        if len(step.own) == 1 and first.lane in self._runs:
+            run = self._runs.holding(first)
+            if run.is_collated and (run.start, run.stop) == (first.start, first.stop):
+                return run.payload, run.tags
+        has_repeats = step.samples % self._topology.world_size
+        samples: list[Any] = []
+        tags: list[Tag] = []
         for piece in step.own:
             part = self._part(step, piece)
-            if part.is_collated:  # the batch is this one run
-                return part.payload, part.tags
-            samples += part.payload
+            samples += map(copy.copy, part.samples) if has_repeats else part.samples  # a collator may change them
             tags += part.tags
-        first = step.own[0]
         return self._settings.collator(samples, self._state.epoch, first.lane, first.start + self._state.shift), tags
 
     def _probe(self, ending: Ending) -> Callable[[int, int], None]:

@@ -1,10 +1,12 @@
 """What passes between the loop and the processes that read for it: jobs go out, and runs come back."""
 
+import pickle
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from shardmark.checkpoint.state import LaneCursor, State
+from shardmark.distributed.wire import dumps
 from shardmark.pipeline.block import Skip
 from shardmark.pipeline.origins import Tag
 from shardmark.storage.retry import Notice
@@ -20,6 +22,7 @@ class Job:
     state: State
     starts: dict[int, int]
     collates: bool  # whether each full run is a batch
+    keeps_samples: bool = False  # as well, since a batch may yet be cut up or go to another rank
 
 
 class Run(NamedTuple):
@@ -34,11 +37,30 @@ class Run(NamedTuple):
     cursor: LaneCursor  # after it
     skips: tuple[Skip, ...] = ()
     notices: tuple[Notice, ...] = ()
-    signature: str | None = None  # tells whether two copies of a foreign iterable begin alike
+    pickled_samples: bytes | None = None  # of a collated run, if the job keeps them and they can be pickled
+    signature: str | None = None  # of its samples, while copies of a foreign iterable are being compared
 
     @property
     def stop(self) -> int:
         return self.start + self.size
+
+    def samples(self) -> list[Any]:
+        if not self.is_collated:
+            return list(self.payload)
+        if self.pickled_samples is None:
+            raise TypeError(
+                "Ranks must share out a batch that a worker has collated, and its samples cannot be pickled. "
+                "Make them plain values, arrays or tensors."
+            )
+        return list(pickle.loads(self.pickled_samples))
+
+
+def pickle_samples(samples: list[Any]) -> bytes | None:
+    """Call it before the collator, which may change them."""
+    try:
+        return dumps(samples)
+    except Exception:  # which matters only if they are needed
+        return None
 
 
 class Executor(Protocol):

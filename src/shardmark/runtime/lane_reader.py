@@ -14,7 +14,7 @@ from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
 from shardmark.pipeline.origins import PASS_SHIFT, source_and_pass
-from shardmark.runtime.jobs import Run
+from shardmark.runtime.jobs import Run, pickle_samples
 
 _FORWARD_SAMPLES = 256  # at a time
 
@@ -36,18 +36,24 @@ class LaneReader:
         self._samples = root.stream(self._lane, cursor.parse_bookmark())
         self._samples.expect(*cursor.beyond)
 
-    def read_run(self, start: int, collate: Collate | None) -> Run:
+    def read_run(self, start: int, collate: Collate | None, keeps_samples: bool) -> Run:
         lane = self._lane
         self._fast_forward(start)
         block = self._take(self._run)
         collate = collate if len(block) == self._run else None
+        pickled = None
+        if collate and keeps_samples:
+            block = Block(lane.rows(block), block.tags, block.skips)
+            pickled = pickle_samples(block.rows())
         payload = collate(lane, block, start + self._shift) if collate else lane.rows(block)
         bookmark: object = self._samples.bookmark()
         if get_worker_info():
             bookmark = msgspec.to_builtins(bookmark)  # plain lists pickle several times faster
         cursor = LaneCursor(self._count, bookmark, self._totals, lane.weights.first_draws, self._done())
         notices = lane.context.take_notices()
-        return Run(lane.index, start, len(block), payload, bool(collate), block.tags, cursor, block.skips, notices)
+        return Run(
+            lane.index, start, len(block), payload, bool(collate), block.tags, cursor, block.skips, notices, pickled
+        )
 
     def _done(self) -> dict[str, float]:
         """A combination's inputs are as far as it has drawn, so they are scaled back to what is delivered."""

@@ -35,6 +35,10 @@ class Length:
         self._known = given
         self._counted: dict[int, int] = {}  # by the lanes, on which pack and its like depend
 
+    @property
+    def is_counted(self) -> bool:
+        return bool(self._counted)
+
     def of(self, recipe: Recipe, state: State) -> int:
         key = state.lanes
         if self._known is None and key not in self._counted:

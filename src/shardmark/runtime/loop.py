@@ -5,6 +5,7 @@ An adapter decides what that is. The loop holds nothing of its owner, so that dr
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -19,7 +20,7 @@ from shardmark.errors import summary, whole_number
 from shardmark.planning.change import ChangeReport
 from shardmark.planning.in_use import without_finished_passes
 from shardmark.planning.shapes import may_give_other_rows
-from shardmark.runtime.adapter import DatasetAdapter, Iteration, Step
+from shardmark.runtime.adapter import DatasetAdapter, Iteration, Settings, Step
 from shardmark.runtime.failure import Failure
 from shardmark.runtime.jobs import Executor, InlineExecutor
 from shardmark.runtime.notices import Reports
@@ -30,6 +31,7 @@ log = logging.getLogger("shardmark")
 
 RANK_TIMEOUT = 900.0
 """How long to wait for another rank unless ``timeout`` says: longer than it may spend on retries by default."""
+_CHANGE = "to make the same change"
 
 
 class Hooks(NamedTuple):
@@ -68,7 +70,7 @@ class Loop:
         self._steps: Generator[Step, None, None] | None = None  # of the iteration that is under way
         self._ticket = 0  # of the one call of ``batches`` that may go on
         self._next_epoch: int | None = None
-        self._started_early: int | None = None  # the move at which ``start_workers`` made the pool
+        self._resting_thread: int | None = None  # the one that iterates, unless it is within the loop's own code
         self._pid = os.getpid()  # of the process that has met the other ranks
 
     def __getstate__(self) -> dict[str, Any]:
@@ -78,23 +80,16 @@ class Loop:
     def is_running(self) -> bool:
         return self._steps is not None
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether the user's objects hold still. Not for another thread, nor for a signal handler within a fetch."""
+        return not self.is_running or self._resting_thread == threading.get_ident()
+
     def take_over(self) -> int:
         """Stop any earlier loop, and return the ticket for a new one."""
         self.stop()
         self._ticket += 1
         return self._ticket
-
-    def start_workers(self, adapter: DatasetAdapter) -> None:
-        """For the next loop, and ahead of its first batch."""
-        self._started_early = None
-        pool = self._executor(adapter, self.progress.current(adapter.fresh))
-        assert isinstance(pool, WorkerPool)
-        try:
-            pool.start()
-        except BaseException:
-            pool.release(is_idle=False)
-            raise
-        self._started_early = self.progress.moves
 
     def batches(self, ticket: int, hooks: Hooks) -> Generator[Any, None, None]:
         """The rest of the epoch. After an exception or a ``Failure``, a new loop goes on from the last batch."""
@@ -125,20 +120,27 @@ class Loop:
 
     def load(self, adapter: DatasetAdapter, saved: Any) -> None:
         self.progress.load(adapter.accept(saved), saved)
+        self.progress.allow_look()
         self._next_epoch = None
 
     def load_changed(self, adapter: DatasetAdapter, saved: Any) -> ChangeReport:
-        return self._go_on_from(*adapter.accept_changed(saved, partial(self._gather, adapter)))
+        report = self._go_on_from(*adapter.accept_changed(saved, partial(self.gather, adapter.settings, _CHANGE)))
+        self.progress.allow_look()
+        return report
 
     def change(self, adapter: DatasetAdapter, state: State, endless: bool) -> ChangeReport:
         """Go on from a state of this loop under another adapter. A loop that is running does so at its next batch."""
         next_epoch = self._next_epoch
-        report = self._go_on_from(*adapter.take_over(state, partial(self._gather, adapter)))
+        report = self._go_on_from(*adapter.take_over(state, partial(self.gather, adapter.settings, _CHANGE)))
         self.progress.endless, self._next_epoch = endless, next_epoch
-        if self.workers:  # they hold the old dataset
+        self._drop_workers()
+        return report
+
+    def _drop_workers(self) -> None:
+        """They hold the dataset and the seeds that they were started with."""
+        if self.workers:
             self.workers.release(is_idle=False)
             self.workers = None
-        return report
 
     def _go_on_from(self, state: State, report: ChangeReport) -> ChangeReport:
         self.progress.load(state, dump_state(without_finished_passes(state)))
@@ -149,11 +151,11 @@ class Loop:
             log.info("The run goes on, and nothing has changed.")
         return report
 
-    def _gather(self, adapter: DatasetAdapter, value: Any) -> list[Any]:
-        rank = adapter.settings.rank
-        if rank.group is None:
+    def gather(self, settings: Settings, purpose: str, value: Any) -> list[Any]:
+        """As a ``Gather``. ``purpose`` completes the message of a time-out."""
+        if settings.rank.group is None:
             return [value]
-        return self._peers_of(rank).gather(value, adapter.settings.timeout or RANK_TIMEOUT)
+        return self._peers_of(settings.rank).gather(value, purpose, settings.timeout or RANK_TIMEOUT)
 
     def _peers_of(self, rank: DataRank) -> Peers:
         if self._peers is None or self._peers.rank != rank:
@@ -218,7 +220,7 @@ class Loop:
         if self._together and (coordinator := self._together.iteration.coordinator):
             coordinator.try_again()
         self._has_failed = False
-        self.progress.deliver(step.advance, step.cursors)
+        self.progress.deliver(step.advance, step.cursors, step.learned)
 
     def _publish(self, iteration: Iteration) -> None:
         if self._peers and self._peers.exchange and iteration.owned_lanes:
@@ -228,6 +230,7 @@ class Loop:
         """Returns whether the epoch has ended."""
         progress, asked_at = self.progress, time.perf_counter()
         self._close_steps()
+        self._resting_thread = None
         adapter, moves = hooks.make_adapter(), progress.moves
         iteration = self._start(adapter)
         state = iteration.state
@@ -244,12 +247,14 @@ class Loop:
                 self._pass_over(step)
                 continue
             batch = hooks.finish_batch(step, is_last)  # first, so that a batch on which it fails is not lost
-            progress.deliver(step.advance, step.cursors)
+            progress.deliver(step.advance, step.cursors, step.learned)
             if self._peers and state.step % publishes_every == 0:
                 self._publish(iteration)
             self.last = LastStep(Step(None, *step[1:]), adapter)
             self.reports.wait_seconds += time.perf_counter() - asked_at
+            self._resting_thread = threading.get_ident()
             yield batch
+            self._resting_thread = None
             if ticket != self._ticket or moves != progress.moves:
                 return False
             asked_at = time.perf_counter()
@@ -269,9 +274,10 @@ class Loop:
     def _executor(self, adapter: DatasetAdapter, state: State) -> Executor:
         if not adapter.settings.num_workers:
             return InlineExecutor(adapter.work)
-        is_ready, self._started_early = self._started_early == self.progress.moves, None
-        if self.workers is None or not (is_ready or adapter.settings.persistent_workers):
-            self.workers = WorkerPool(adapter, state, self.reports, adapter.settings.persistent_workers)
+        if self.workers and self.workers.seeds != adapter.settings.seeds:
+            self._drop_workers()
+        if self.workers is None or not adapter.settings.persistent_workers:
+            self.workers = WorkerPool.of(adapter, state, self.reports)
         return self.workers
 
     def _meet(self, adapter: DatasetAdapter, iteration: Iteration) -> None:

@@ -3,10 +3,12 @@
 import sys
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from shardmark.checkpoint.encoding import KEYS, dump_state
-from shardmark.checkpoint.state import LaneCursor, State
+from shardmark.checkpoint.state import LaneCursor, LastChange, State
 from shardmark.errors import warn, whole_number
 from shardmark.planning.in_use import without_finished_passes
 from shardmark.planning.weights import check_can_replay
@@ -23,6 +25,31 @@ class Objects(Enum):
     TO_RESTORE = auto()  # the state is the truth
 
 
+class Learned(NamedTuple):
+    """Fields of the state that hold only from a certain step on, and so must not be set while reading ahead."""
+
+    ends: dict[int, int]
+    findings: dict[str, list[int]]
+    last_change: LastChange | None
+
+
+class _Delivery(NamedTuple):
+    """What a state is to be after a step. Applying it again changes nothing."""
+
+    state: State
+    position: int
+    step: int
+    cursors: Mapping[int, LaneCursor]
+    learned: Learned | None
+
+    def apply_to(self, state: State) -> None:
+        state.position = state.known = self.position
+        state.step = self.step
+        state.cursors.update(self.cursors)
+        if self.learned:
+            state.ends, state.findings, state.last_change = self.learned
+
+
 class Progress:
     def __init__(self, endless: bool) -> None:
         self.endless = endless
@@ -35,6 +62,18 @@ class Progress:
         self._has_begun = False
         self._as_loaded: dict[str, Any] | None = None  # until something moves
         self._resumed: State | None = None  # the state that this epoch was resumed from
+        self._delivery: _Delivery | None = None  # the latest
+        self.is_epoch_chosen = False  # by a call or a load, and not only counted from 0
+
+        # The first loop after a start or a load is a *look* if it takes one batch, as ``next(iter(loader))`` does.
+        self._next_loop_may_look = True
+        self._loop_may_look = False
+        self._before_look: State | None = None
+
+    @property
+    def is_as_loaded(self) -> bool:
+        """Whether it has loaded a state from beyond the first start, and has not moved since."""
+        return bool(self._as_loaded and (self._as_loaded["epoch"] or self._as_loaded["position"]))
 
     @property
     def epoch(self) -> int:
@@ -51,20 +90,52 @@ class Progress:
 
     def upcoming(self, fresh: Fresh, is_running: bool) -> State:
         """A copy of the state from which the next batch will come."""
+        if self._before_look and not is_running:
+            return self._before_look.copy()
         state = self.current(fresh)
         return state.at_start(state.epoch + 1) if self._is_used_up and not is_running else state.copy()
 
     def save(self, fresh: Fresh, complete: Callable[[State], State] = lambda state: state) -> dict[str, Any]:
-        return dict(self._as_loaded or dump_state(without_finished_passes(complete(self.current(fresh)))))
+        """``complete`` gets a copy of the state."""
+        return dict(self._as_loaded or dump_state(without_finished_passes(complete(self._whole_copy(fresh)))))
+
+    def _whole_copy(self, fresh: Fresh) -> State:
+        """Another thread or a signal handler may ask while a step is half counted. A lock would hang the latter."""
+        while True:
+            delivery, state = self._delivery, self.current(fresh)
+            twin = state.copy()
+            if delivery and delivery.state is state:
+                delivery.apply_to(twin)
+            if delivery is self._delivery:
+                return twin
+
+    def take_seeds(self, fresh: State) -> None:
+        """Fix the state with the seeds of a fresh one, before the first batch."""
+        state = self.fix(lambda: fresh)
+        if state.plan.seeds != fresh.plan.seeds:
+            plan = replace(state.plan, seeds=fresh.plan.seeds)
+            self.state = replace(state, plan=plan, fingerprint=state.fingerprint | fresh.fingerprint)
+            self._as_loaded = None
+
+    def allow_look(self) -> None:
+        self._next_loop_may_look = True
+
+    def take_back_look(self) -> None:
+        """Call it when no loop is running."""
+        if self._before_look:
+            self.move(self._before_look)
 
     def load(self, state: State, saved: Mapping[str, Any]) -> None:
         """Go on from a checked state. ``saved`` is how it was given."""
         self.move(state)
         self._as_loaded = {key: saved[key] for key in KEYS}
         self._resumed = state.copy()
+        self.is_epoch_chosen = True
 
     def set_epoch(self, epoch: int) -> None:
         epoch = whole_number("epoch", epoch, 0)
+        self.is_epoch_chosen = True
+        self.take_back_look()
         if epoch != self.epoch or self._is_used_up:
             self._start_epoch(epoch, f"set_epoch({epoch})")
 
@@ -83,25 +154,29 @@ class Progress:
         check_can_replay(state)
         self.move(state)
 
-    def begin(self, uses_up_epoch: bool = False) -> None:
+    def begin(self, uses_up_epoch: bool = False, may_look: bool = True) -> None:
         """A loop starts. Unless it does so at once, it uses up its epoch when it first delivers something."""
+        self.take_back_look()
+        self._loop_may_look = self._next_loop_may_look and may_look and not uses_up_epoch
         if self._is_used_up:
             self._warn_after_interrupt()
             self._start_epoch(self.epoch + 1, "A new loop")
         self._has_begun = uses_up_epoch
         self.finished = None
 
-    def deliver(self, samples: int, cursors: Mapping[int, LaneCursor]) -> None:
+    def deliver(self, samples: int, cursors: Mapping[int, LaneCursor], learned: Learned | None) -> None:
         state = self.state
         assert state
-        state.position = state.known = state.position + samples
-        state.step += 1
-        state.cursors.update(cursors)
+        self._before_look = state.copy() if self._loop_may_look else None
+        self._loop_may_look = self._next_loop_may_look = False
+        self._delivery = _Delivery(state, state.position + samples, state.step + 1, cursors, learned)
+        self._delivery.apply_to(state)
         self._has_begun = True
         self._as_loaded = None
 
     def interrupt(self) -> None:
         """Reading failed. Unlike a ``break``, that is no wish to leave the epoch: the next loop tries again."""
+        self._before_look = None
         self._has_begun = False
 
     def finish(self, cursors: Mapping[int, LaneCursor], next_cursors: dict[int, LaneCursor], objects: Objects) -> None:
@@ -116,7 +191,7 @@ class Progress:
 
     def move(self, state: State | None) -> None:
         self.state = state
-        self.finished = self._as_loaded = None
+        self.finished = self._as_loaded = self._before_look = None
         self._has_begun = False
         self.objects = Objects.TO_RESTORE
         self.moves += 1
@@ -152,7 +227,7 @@ class Progress:
         if self._resumed and self._resumed.position and self.state:
             warn(
                 f"{cause} starts epoch {epoch} and abandons the resumed epoch {self.epoch} at step {self.state.step}. "
-                "Use peek() to look at a batch, and start the epochs at loader.epoch."
+                "Start the epochs at loader.epoch, and use peek() to look at a batch."
             )
         self._first_epoch = epoch
         self._resumed = None

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
-from shardmark.checkpoint.plan import Plan
+from shardmark.checkpoint.plan import Plan, Seeds
 from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.errors import DataError, FetchError, StateMismatchError
 from shardmark.order.topology import LANES_PER_RANK
@@ -27,7 +27,7 @@ from shardmark.sources.source import Source
 
 
 class Recipe:
-    """Calling it with a job yields that job's runs. ``seed`` is the loader's.
+    """Calling it with a job yields that job's runs. ``seed`` is that of the user's functions.
 
     ``described`` is the tree as the user built it. ``root`` is the one that runs, once a state has been prepared.
     """
@@ -51,9 +51,9 @@ class Recipe:
         has_sizes = all(source.has_sizes for source in sources)
         return is_unshuffled(root) and has_sizes and not all(source.reader.is_small() for source in sources)
 
-    def fresh(self, lanes: int, run: int) -> State:
-        state = State(plan=Plan(lanes, run, self.seed), fingerprint=self.described.fingerprint())
-        state.fingerprint[""] = [*state.fingerprint[""], f"seed={self.seed}"]
+    def fresh(self, lanes: int, run: int, seeds: Seeds) -> State:
+        state = State(plan=Plan(lanes, run, seeds), fingerprint=self.described.fingerprint())
+        state.fingerprint[""] = [*state.fingerprint[""], f"seed={seeds.loader}"]
         state.weights = self.described.mixture_weights()
         for name, node in self.described.nodes():
             if isinstance(node, Source):
@@ -122,7 +122,7 @@ class Recipe:
             readers = {lane.index: LaneReader(self.root, lane, state, branches) for lane in self._lanes(state, context)}
             while due:
                 start, lane = heapq.heappop(due)
-                run = readers[lane].read_run(start, collate)
+                run = readers[lane].read_run(start, collate, job.keeps_samples)
                 if run.size == state.run:
                     heapq.heappush(due, (run.stop, lane))
                 else:
@@ -136,7 +136,7 @@ class Recipe:
         return stream
 
     def _lanes(self, state: State, context: ProcessContext) -> list[Lane]:
-        key, seed = first_key(state), state.plan.seed
-        lanes = [Lane(context, index, state.lanes, seed, key, context.lanes) for index in context.lanes]
+        key = first_key(state)
+        lanes = [Lane(context, index, state.lanes, self.seed, key, context.lanes) for index in context.lanes]
         first_draws = find_first_draws(state, self.root, lanes)
         return [replace(lane, weights=LaneWeights(first_draws.get(lane.index, {}))) for lane in lanes]

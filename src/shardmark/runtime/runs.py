@@ -3,25 +3,28 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import partial
 
 from msgspec.structs import replace
 
 from shardmark.checkpoint.state import LaneCursor, State
-from shardmark.errors import StateMismatchError
+from shardmark.errors import DataError, StateMismatchError
 from shardmark.order.sequence import Piece
 from shardmark.pipeline import checks
 from shardmark.pipeline.lane import FaultPolicy
 from shardmark.planning.weights import needs_cursors_of_teams
-from shardmark.runtime.jobs import Executor, Job, Run
+from shardmark.runtime.jobs import Executor, InlineExecutor, Job, Run
 from shardmark.runtime.notices import Reports
 
 log = logging.getLogger("shardmark")
 
 
 class RunBuffer:
-    """Starts the lanes of ``counts``, each at the run that holds that sample."""
+    """Starts the lanes of ``counts``, each at the run that holds that sample.
+
+    If it ``collates``, whole runs arrive as batches. ``may_share_out`` says that their samples may be needed after all.
+    """
 
     def __init__(
         self,
@@ -31,11 +34,14 @@ class RunBuffer:
         reports: Reports,
         policies: Mapping[str, FaultPolicy],
         collates: bool,
+        may_share_out: bool = False,
     ) -> None:
         self._executor = executor
         self._reports = reports
         self._policies = policies
-        self._collates = collates
+        # Without workers nothing is gained by collating before it is known where the samples go.
+        self._collates = collates and not (may_share_out and isinstance(executor, InlineExecutor))
+        self._keeps_samples = may_share_out
         self._received = state.copy()  # with the cursors of the runs received, from which a new worker would go on
         self._delivered = dict(state.cursors)
         self._run = state.run
@@ -45,9 +51,9 @@ class RunBuffer:
         }
         self._waiting: dict[tuple[int, int], Run] = {}
         self._faults = Counter({name: totals.faults for name, totals in state.totals().items()})
-        for worker in range(executor.count):
-            for job in self._unfinished(worker):
-                executor.submit(worker, job)
+        self.signatures: list[str | None] | None = None  # of the runs that are let go of, if it is set to a list
+        self._generated: dict[Hashable, str] = {}
+        self._submit_jobs()
 
     def __contains__(self, lane: int) -> bool:
         return lane in self._worker_of
@@ -94,6 +100,16 @@ class RunBuffer:
                 self._receive(self._worker_of[lane])
         return {run.lane: self._close(run) for run in list(self._waiting.values()) if not run.size}
 
+    def go_on_with(self, findings: dict[str, list[int]]) -> None:
+        """For readers that have stopped after their first runs, until those have been compared."""
+        self._received.findings = dict(findings)
+        self._submit_jobs()
+
+    def _submit_jobs(self) -> None:
+        for worker in range(self._executor.count):
+            for job in self._unfinished(worker):
+                self._executor.submit(worker, job)
+
     def _unfinished(self, worker: int) -> list[Job]:
         starts = {lane: start for lane, start in self._next_start.items() if self._worker_of[lane] == worker}
         if not starts:
@@ -102,7 +118,7 @@ class RunBuffer:
         own = {lane: cursor for lane, cursor in state.cursors.items() if cursor.count <= starts.get(lane, -math.inf)}
         others = {lane: cursor for lane, cursor in state.cursors.items() if lane not in starts}
         state.cursors = own | others if needs_cursors_of_teams(state) else own
-        return [Job(state, starts, self._collates)]
+        return [Job(state, starts, self._collates, self._keeps_samples)]
 
     def _receive(self, worker: int) -> None:
         run: Run = self._executor.receive(worker, partial(self._unfinished, worker))
@@ -113,6 +129,12 @@ class RunBuffer:
         else:
             del self._next_start[run.lane]
         self._reports.note(run.notices)
+        for rows, signature in (notice.generated for notice in run.notices if notice.generated):
+            if self._generated.setdefault(rows, signature) != signature:
+                raise DataError(
+                    "A generator gives other rows in each worker, so the workers cannot share them out. Seed it, or "
+                    "let it draw from the global random generators, or use at most one worker."
+                )
 
     def _within(self, run: Run, piece: Piece) -> LaneCursor:
         """No bookmark points into a run. So the cursor in front of it gets a check of the samples that are out."""
@@ -129,6 +151,8 @@ class RunBuffer:
             self._faults[skip.source] += 1
             self._policies[skip.source].check_count(self._faults[skip.source], skip)
         del self._waiting[run.lane, run.start]
+        if self.signatures is not None:
+            self.signatures.append(run.signature)
         return run.cursor
 
 

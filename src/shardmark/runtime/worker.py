@@ -24,7 +24,6 @@ from shardmark.pipeline.seeding import GlobalGenerators
 from shardmark.runtime.failure import Failure
 from shardmark.runtime.jobs import Work
 
-PING = "ping"  # a job that is its own result
 _OUTBOX_BYTES = 1 << 20  # small batches may queue up to this, beyond prefetch_factor, and leave together
 
 
@@ -46,16 +45,6 @@ class WorkerSetup:
         vars(self).update(pickle.loads(data))
 
 
-class WatchedWorkerInfo(torch_worker.WorkerInfo):
-    """What ``get_worker_info()`` returns. It notes whether anyone asks which worker this is."""
-
-    was_asked = False
-
-    def __getattribute__(self, name: str) -> Any:
-        WatchedWorkerInfo.was_asked |= name in ("id", "num_workers")
-        return object.__getattribute__(self, name)
-
-
 def main(index: int, setup: WorkerSetup, channel: socket.socket, current_row: torch.Tensor) -> None:
     gc.freeze()  # what a fork inherited is the parent's to finalize, and no use to scan
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the loader gets Ctrl-C too, and ends us
@@ -65,10 +54,9 @@ def main(index: int, setup: WorkerSetup, channel: socket.socket, current_row: to
     GlobalGenerators.in_use = False
     CurrentRow.memory = current_row.numpy().data
     seed = setup.seed + index
-    torch_worker._worker_info = WatchedWorkerInfo(
+    torch_worker._worker_info = torch_worker.WorkerInfo(
         id=index, num_workers=setup.num_workers, seed=seed, dataset=setup.dataset
     )
-    WatchedWorkerInfo.was_asked = False
 
     inbox, outbox = _Inbox(channel), _Outbox(channel, setup.prefetch_factor)
     try:
@@ -76,7 +64,7 @@ def main(index: int, setup: WorkerSetup, channel: socket.socket, current_row: to
         if setup.init:
             setup.init(index)
         for job in inbox:
-            for result in [job] if job == PING else setup.work(job):
+            for result in setup.work(job):
                 outbox.put(dumps(result))
     except Exception as error:
         outbox.put(dumps(Failure(error)))

@@ -6,6 +6,7 @@ import socket
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,11 +14,12 @@ import torch
 from shardmark.checkpoint.state import State
 from shardmark.distributed.wire import dumps
 from shardmark.errors import warn
-from shardmark.pipeline.origins import CODE_BYTES, CurrentRow
-from shardmark.runtime.adapter import DatasetAdapter
+from shardmark.pipeline.origins import CODE_BYTES, CurrentRow, OriginLookup
+from shardmark.runtime.adapter import DatasetAdapter, Settings
 from shardmark.runtime.failure import Failure
+from shardmark.runtime.jobs import Work
 from shardmark.runtime.notices import Reports
-from shardmark.runtime.worker import PING, WorkerSetup, main
+from shardmark.runtime.worker import WorkerSetup, main
 
 _MAX_DEATHS = 3  # in a row, with nothing delivered in between
 
@@ -48,32 +50,26 @@ def _stop(owner: int, process: Any, results: Any, channel: socket.socket) -> Non
 
 
 class WorkerPool:
-    """An ``Executor``. If it is ``persistent``, idle workers stay for the next iteration."""
+    """An ``Executor``. With ``persistent_workers``, idle workers stay for the next iteration."""
 
-    def __init__(self, adapter: DatasetAdapter, state: State, reports: Reports, persistent: bool) -> None:
-        settings = adapter.settings
+    def __init__(
+        self, work: Work, dataset: Any, origins: OriginLookup, settings: Settings, seed: int, reports: Reports
+    ) -> None:
         self.count = settings.num_workers
+        self.seeds = settings.seeds
         self.running: dict[int, _Worker] = {}
-        self._setup = WorkerSetup(
-            adapter.work,
-            adapter.dataset,
-            settings.num_workers,
-            settings.prefetch_factor,
-            adapter.worker_seed(state),
-            settings.worker_init_fn,
-        )
+        self._setup = WorkerSetup(work, dataset, self.count, settings.prefetch_factor, seed, settings.worker_init_fn)
         self._context = settings.multiprocessing_context or torch.multiprocessing
         self._timeout = settings.timeout
-        self._origins = adapter.origins
+        self._origins = origins
         self._reports = reports
-        self._persistent = persistent
+        self._persistent = settings.persistent_workers
 
-    def start(self) -> None:
-        """Start all workers now, and wait until their ``worker_init_fn`` has run."""
-        for worker in range(self.count):
-            self.submit(worker, PING)
-        for worker in range(self.count):
-            self.receive(worker, lambda: [PING])
+    @classmethod
+    def of(cls, adapter: DatasetAdapter, state: State, reports: Reports, **settings: Any) -> "WorkerPool":
+        """``settings`` take the place of the adapter's."""
+        changed, seed = replace(adapter.settings, **settings), adapter.worker_seed(state)
+        return cls(adapter.work, adapter.dataset, adapter.origins, changed, seed, reports)
 
     def submit(self, worker: int, job: Any) -> None:
         if worker not in self.running:

@@ -116,6 +116,10 @@ class Source(Node[object]):
     def gives_rows_once(self) -> bool:  # type: ignore[override]
         return self.has_sizes
 
+    @property
+    def lets_code_pick_rows(self) -> bool:
+        return not self.reader.pure
+
     def runs_user_code(self) -> bool:
         return not self.described.pure
 

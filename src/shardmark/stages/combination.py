@@ -27,6 +27,8 @@ FIRST_DRAW = DrawCursor(0, {}, ())
 
 class Combination(Node[DrawCursor]):
     cursor_type: Any = DrawCursor
+    _seed = 0  # of its draws
+    _own_seed: int | None = None
 
     def __init__(self, sources: Mapping[str, AnyNode], label: str) -> None:
         self.sources = dict(sources)
@@ -42,6 +44,12 @@ class Combination(Node[DrawCursor]):
         node = copy.copy(self)
         node.sources = inputs
         node._bytes = None
+        return node
+
+    def with_seed(self, seed: int) -> AnyNode:
+        node = super().with_seed(seed)
+        assert isinstance(node, Combination)
+        node._seed = seed if self._own_seed is None else self._own_seed
         return node
 
     def fingerprint(self) -> Fingerprint:

@@ -23,14 +23,20 @@ _SECOND_PASS = Bookmark(RepeatCursor(1, None), 0)
 
 
 class Interleave(Combination):
-    """Without weights, the inputs take turns. Under any strategy but the two named here, each row comes once."""
+    """Without weights, the inputs take turns. Under any strategy but the two named here, each row comes once.
+
+    Unless it has a ``seed``, its draws follow the loader's.
+    """
 
     remedy = "Use mix() in its place, which needs no lanes that are alike, or filter after the interleave."
     planned: CombinationPlan  # of the node that runs
 
-    def __init__(self, sources: Mapping[str, AnyNode], weights: dict[str, float] | None, strategy: str) -> None:
+    def __init__(
+        self, sources: Mapping[str, AnyNode], weights: dict[str, float] | None, strategy: str, seed: int | None = None
+    ) -> None:
         self.schedule: Schedule | None = [(0, weights)] if weights else None
         super().__init__(sources, f"{strategy}({self.schedule or len(sources)})")
+        self._own_seed = seed
         self._stops_at_first = strategy == "first_exhausted"
         self._restarts = strategy == "all_exhausted"  # an input that has run out starts again
         self._drawn = [name for name in sources if not weights or weights[name]]
@@ -62,7 +68,7 @@ class Interleave(Combination):
         return largest_divisor(needs.lanes, min(alike, rows[stopping] / _LEAST_DRAWN_ROWS))
 
     def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> CombinationPlan:
-        return CombinationPlan(inputs, self.label, needs.run, restarts_inputs=self._restarts)
+        return CombinationPlan(inputs, self.label, needs.run, restarts_inputs=self._restarts, seed=self._seed)
 
     def fits(self, plan: NodePlan) -> bool:
         return isinstance(plan, CombinationPlan)
@@ -90,7 +96,7 @@ class Interleave(Combination):
     def picks(self, lane: Lane, draws: Draws) -> list[str]:
         """The inputs of the next block of draws."""
         if self.schedule:
-            order = LaneOrder(lane.index, lane.count, self.planned.run)
+            order = LaneOrder(lane.index, lane.count, self.planned.run, seed=self.planned.seed)
             return pick_by_weight(order, draws.count, [(0, self.schedule)], () if self._restarts else draws.spent)
         names = list(self.sources)
         return [names[draw % len(names)] for draw in range(draws.count, draws.count + DRAWS)]

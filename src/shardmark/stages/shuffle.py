@@ -22,12 +22,26 @@ class Shuffle(Stage[PartCursor]):
     sets_gauge = True
     mixes_rows = True
 
-    def __init__(self, parent: AnyNode, shuffling: Shuffling, least_places: int = 0) -> None:
-        """A lane of large data reads at least so many places at once, whatever memory they take."""
-        super().__init__(parent, "shuffle(seed={}, buffer_size={}, spread={})".format(*shuffling))
+    def __init__(self, parent: AnyNode, shuffling: Shuffling, least_places: int = 0, is_bare: bool = False) -> None:
+        """A lane of large data reads at least so many places at once, whatever memory they take.
+
+        A shuffle ``is_bare`` if the user gave it no seed. A loader then gives it its own.
+        """
+        super().__init__(parent, _label(shuffling))
         self.shuffling = shuffling
         self._least_places = least_places
+        self._is_bare = is_bare
         self.most_rows_held = shuffling.buffer_size
+
+    def with_seed(self, seed: int) -> AnyNode:
+        node = self.with_parent(self.parent.with_seed(seed))
+        if self._is_bare:
+            node.shuffling = self.shuffling._replace(seed=seed)
+            node.label = _label(node.shuffling)
+        return node
+
+    def reshuffles(self) -> bool:
+        return True
 
     def blocks(self, rows: RowStream, lane: Lane, cursor: PartCursor) -> Blocks[PartCursor]:
         windows = Windows(rows, lane, cursor)
@@ -47,3 +61,7 @@ class Shuffle(Stage[PartCursor]):
         if self.is_needless(needs):
             return below
         return replace(below, shuffling=self.shuffling, feeds_shuffle=True, least_places=self._least_places)
+
+
+def _label(shuffling: Shuffling) -> str:
+    return "shuffle(seed={}, buffer_size={}, spread={})".format(*shuffling)

@@ -5,6 +5,7 @@ in two, on any lanes and under any later stages. ``take`` runs as that one lane.
 once, and the sources then leave them out by origin.
 """
 
+import copy
 from dataclasses import replace
 
 import msgspec
@@ -37,6 +38,7 @@ class Slice(Stage[SliceCursor]):
     needs_file_order = True
     tells_time = False
     most_rows_held = _ROWS
+    _fixes_seed = False  # of the functions below it, since one of them could pick rows at random
 
     def __init__(
         self, parent: AnyNode, count: int, takes: bool, rest_of: AnyNode | None = None, keeps_epoch: bool = False
@@ -62,6 +64,16 @@ class Slice(Stage[SliceCursor]):
         node.endless = node.parent.endless and not self.takes
         return node
 
+    def with_seed(self, seed: int) -> AnyNode:
+        """No loader's seed may decide which rows come first, since ``take`` and ``skip`` have different loaders."""
+        node = copy.copy(self)
+        below = (each for _, each in self.parent.nodes())
+        node._fixes_seed = any(each.lets_code_pick_rows and each.kind is not Kind.REGROUPS for each in below)
+        return node
+
+    def reshuffles(self) -> bool:
+        return self._keeps_epoch and super().reshuffles()
+
     def describe(self) -> list[str]:
         return super().describe() if self._rest_of is None else [*self._rest_of.describe(), f"less {self.count} rows"]
 
@@ -76,9 +88,12 @@ class Slice(Stage[SliceCursor]):
         is_worth_it = not self.takes and (is_large or self._rest_of is not None)
         if not is_worth_it or not all(node.gives_rows_once for _, node in parent.nodes()):
             return self.with_inputs({"": parent})
-        if counting.seed not in self._sources_by_seed:
-            self._sources_by_seed[counting.seed] = counting.hold_out(Slice(parent, self.count, takes=True))
-        sources = self._sources_by_seed[counting.seed]
+        seed = 0 if self._fixes_seed else counting.seed
+        if seed not in self._sources_by_seed:
+            first_rows = Slice(parent, self.count, takes=True)
+            first_rows._fixes_seed = self._fixes_seed
+            self._sources_by_seed[seed] = counting.hold_out(first_rows)
+        sources = self._sources_by_seed[seed]
         if sources is None:
             return self.with_inputs({"": parent})
         rest = parent if self._rest_of is None else self._rest_of.simplified().without_counting(counting)
@@ -100,6 +115,7 @@ class Slice(Stage[SliceCursor]):
         return in_one_piece(self.label) if self._keeps_epoch else None
 
     def input_lane(self, lane: Lane) -> Lane:
+        lane = replace(lane, seed=0) if self._fixes_seed else lane
         return lane if self._keeps_epoch else replace(lane, key=(0,), passes=0, scope=(*lane.scope, *lane.key))
 
     def blocks(self, rows: RowStream, lane: Lane, cursor: SliceCursor) -> Blocks[SliceCursor]:

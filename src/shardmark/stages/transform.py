@@ -68,6 +68,10 @@ class Transform(Stage[TransformCursor]):
     def calls_functions(self) -> bool:
         return True
 
+    @property
+    def lets_code_pick_rows(self) -> bool:
+        return self.kind is not Kind.ONE_FOR_ONE
+
     def derive_features(self) -> Mapping[str, Any] | None:
         return self.parent.features if self.call.filters else None
 

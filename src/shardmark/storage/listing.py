@@ -10,7 +10,7 @@ from shardmark.storage.cache import DiskCache
 from shardmark.storage.fetch import read_range
 from shardmark.storage.files import File, Location, Store
 from shardmark.storage.hub import HubStore
-from shardmark.storage.local import LocalStore
+from shardmark.storage.local import LocalStore, content_of
 from shardmark.storage.retry import Retrier
 from shardmark.storage.web import WebStore
 
@@ -34,6 +34,7 @@ class Listing:
         self._cache = cache
         self._files: list[File] | None = None
         self._sample = ""
+        self._local_content: Content | None = None
 
     @property
     def files(self) -> list[File]:
@@ -52,6 +53,9 @@ class Listing:
     def content(self) -> Content | None:
         """What a state keeps, to tell whether files of the same names and sizes hold the same bytes."""
         files = self.files
+        if files and not any(file.protocol for file in files):
+            self._local_content = self._local_content or content_of(files)
+            return self._local_content
         ids = [file.content_id or (file.version if file.store.keeps_versions_in_state else "") for file in files]
         if not files or not all(ids):
             return None

@@ -1,12 +1,21 @@
 """Files on a disk. None stays open between two reads, so any number of them can be in use."""
 
+import math
 import os
+import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from shardmark.checkpoint.state import Content
+from shardmark.order.seeds import digest
 from shardmark.storage.files import File, Location, Store, changed
 from shardmark.storage.retry import Retrier
+
+_SAMPLED_FILES = 256
+_SAMPLES = 512  # in all of those
+_SAMPLE_BYTES = 4096
 
 
 class LocalStore(Store):
@@ -36,3 +45,26 @@ class LocalStore(Store):
         status = os.stat(file.url)
         if (status.st_size, status.st_mtime_ns) != (file.size, self._modified.setdefault(file.url, status.st_mtime_ns)):
             raise changed(file)
+
+
+def content_of(files: Sequence[File]) -> Content:
+    """A disk gives no id of a file's bytes, and a copy has other times. So a fixed amount of the bytes is sampled."""
+    sampled = files[:: math.ceil(len(files) / _SAMPLED_FILES)]
+    checksums = [_checksum(file, max(2, _SAMPLES // len(sampled))) for file in sampled]
+    if len(sampled) == len(files):
+        return Content("local", digest(checksums), "")
+    return Content("local", digest(checksums), "", times=(_digest_of_times(sampled), _digest_of_times(files)))
+
+
+def _checksum(file: File, samples: int) -> int | None:
+    """Of so many stretches, from a file's first bytes to its last."""
+    last_start = max(0, file.size - _SAMPLE_BYTES)
+    samples = min(samples, 2 + last_start // _SAMPLE_BYTES)
+    starts = (last_start * number // (samples - 1) for number in range(samples))
+    with suppress(OSError), open(file.url, "rb", buffering=0) as local:  # reading it will name any fault
+        return zlib.crc32(b"".join(os.pread(local.fileno(), _SAMPLE_BYTES, start) for start in starts))
+    return None
+
+
+def _digest_of_times(files: Sequence[File]) -> str:
+    return digest([file.store._modified.get(file.url) for file in files if isinstance(file.store, LocalStore)])

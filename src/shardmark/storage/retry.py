@@ -11,7 +11,7 @@ import socket
 import ssl
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 import tenacity
@@ -42,6 +42,7 @@ class Notice(NamedTuple):
 
     warning: str = ""
     retries: int = 0
+    generated: tuple[Hashable, str] | None = None  # some rows of a generator, and their signature in this worker
 
 
 class StatusError(Exception):
@@ -87,7 +88,10 @@ class Retrier:
         log.log(level, "%s: %s; retry in %.1f s", file, _explain(error), wait)
 
     def warn(self, message: str) -> None:
-        self._notices.append(Notice(warning=message))
+        self.tell(Notice(warning=message))
+
+    def tell(self, notice: Notice) -> None:
+        self._notices.append(notice)
 
     def _wait(self, state: tenacity.RetryCallState) -> float:
         seconds_left = self.seconds - (state.seconds_since_start or 0)

@@ -39,7 +39,7 @@ def migrate(state: State, fresh: State, planner: Planner) -> list[Level] | None:
     levels = [level for top in tops for level in _levels_at_sources(top, notes)]
 
     state.findings = {}
-    state.plan = Plan(state.lanes, state.run, state.plan.seed, began_in_order_1=True)
+    state.plan = Plan(state.lanes, state.run, state.plan.seeds, began_in_order_1=True)
     return [_with_bound_for_exclusions(level, fresh) for level in levels]
 
 
