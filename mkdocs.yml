@@ -32,4 +32,4 @@ nav:
   - index.md
   - Learn: [tutorial.md, how-it-works.md, migrating.md]
   - Use: [frameworks.md, changing.md, hub.md, formats.md, tuning.md, faults.md, troubleshooting.md]
-  - Look up: [api.md, guarantees.md, holdouts.md, order.md, state.md, performance.md, glossary.md]
+  - Look up: [api.md, guarantees.md, seeds.md, splitting.md, holdouts.md, order.md, state.md, performance.md, glossary.md]

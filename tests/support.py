@@ -101,6 +101,10 @@ def ids(loader, steps=None):
     return [number for batch in take(loader, steps) for number in batch["id"]]
 
 
+def joined(lists):
+    return [each for part in lists for each in part]
+
+
 def saved(loader):
     return json.loads(json.dumps(loader.state_dict()))
 

@@ -40,7 +40,8 @@ def test_set_epoch_beside_the_loader_counts(tmp_path, kind):
         owner.set_epoch(epoch)
         assert (make().epoch, take([make().peek()]), take(make())) == (epoch, whole[epoch][:1], whole[epoch])
     owner.set_epoch(2)
-    assert [take(loader := make()), take(loader)] == whole[2:]
+    loader = make()
+    assert [take(loader), take(loader)] == whole[2:]
     owner.set_epoch(1)
     assert take(loader, 3) == whole[1][:3]
     owner, make = steered(kind, tmp_path)

@@ -41,7 +41,7 @@ def test_a_local_file_that_is_rewritten_at_its_size_is_noticed_and_a_copy_is_not
     for folder in "ab":
         assert take(resumed(StatefulDataLoader(recipe(tmp_path / folder), 4), state), 1) == expected
     reshuffle(tmp_path / "a" / f"part-{file:03d}.jsonl", keep)
-    with pytest.raises(StateMismatchError, match="contents were|have been written to"):
+    with pytest.raises(StateMismatchError, match=r"contents were|have been written to"):
         resumed(StatefulDataLoader(recipe(tmp_path / "a"), 4), state)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from datasets import Dataset, concatenate_datasets, interleave_datasets
-from support import ids, noise, on_ranks, recipe, resumed, saved, stream, take, write
+from support import ids, joined, noise, on_ranks, recipe, resumed, saved, stream, take, write
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import RandomSampler
 from torch_datasets import Augmented, Counting
@@ -55,7 +55,7 @@ def test_an_order_without_a_seed_follows_torchs_and_resumes_under_any(folders, n
     assert ids(loader(9, seed=1), 18) == first
     ids(running := loader(2**64 - 1), 7)
     assert ids(resumed(loader(4), saved(running)), 11) == third[28:]
-    with pytest.raises(StateMismatchError, match="seed=18446744073709551615.*seed=5"):
+    with pytest.raises(StateMismatchError, match=r"seed=18446744073709551615.*seed=5"):
         resumed(loader(4, seed=5), saved(running))
 
 
@@ -180,7 +180,7 @@ def test_ranks_take_the_first_ranks_seed_also_through_a_state_from_before_the_lo
         assert take(resumed(loader(), states[0])) == batches
         return ids(batches)
 
-    assert sorted(sum(on_ranks(2, run), [])) == list(range(100))
+    assert sorted(joined(on_ranks(2, run))) == list(range(100))
 
 
 def test_several_ranks_without_a_group_use_seed_0_and_no_samplers_generator():
@@ -189,7 +189,7 @@ def test_several_ranks_without_a_group_use_seed_0_and_no_samplers_generator():
 
     torch.manual_seed(4)
     assert order(shuffle=True) == order(0, shuffle=True) != order(4, shuffle=True)
-    with pytest.warns(UserWarning, match="generator .* is not used.*Pass seed="):
+    with pytest.warns(UserWarning, match=r"generator .* is not used.*Pass seed="):
         assert order(sampler=RandomSampler(range(22), generator=torch.Generator().manual_seed(5))) == order(
             shuffle=True
         )

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 from datasets import Dataset, IterableDataset
 from datasets.distributed import split_dataset_by_node
-from support import ids, noise, on_ranks, recipe, resumed, saved, stream, take, write
+from support import ids, joined, noise, on_ranks, recipe, resumed, saved, stream, take, write
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils import data as torch_data
 from torch_datasets import Augmented, Counting
@@ -63,7 +63,7 @@ def test_map_style_parts_are_found_and_delivered_whole():
     def run(rank):
         found = {}
         for name, part in PARTS.items():
-            with pytest.warns(UserWarning, match="different datasets.*sharded=True"):
+            with pytest.warns(UserWarning, match=r"different datasets.*sharded=True"):
                 found[name] = take(loader := StatefulDataLoader(part(rank), 8, True))
             assert len(loader) == len(found[name]) == 7
         return found
@@ -72,6 +72,21 @@ def test_map_style_parts_are_found_and_delivered_whole():
     for name in PARTS:
         assert sorted(ids(first[name] + second[name])) == list(range(100)), name
     assert not set(first["computed"][0]["noise"]) & set(second["computed"][0]["noise"])
+
+
+def test_a_sampler_that_gives_each_rank_its_part_is_not_split_again():
+    def run(rank):
+        own = list(range(rank, 48, 2))
+        samplers = [
+            {"sampler": own},
+            {"sampler": torch_data.SubsetRandomSampler(own)},
+            {"batch_sampler": [own[:9], own[9:]]},
+        ]
+        shared = {"sampler": torch_data.SubsetRandomSampler(range(48))}
+        return [ids(StatefulDataLoader(Augmented(48), **each)) for each in (*samplers, shared)]
+
+    for first, second in zip(*on_ranks(2, run)):
+        assert sorted(first + second) == list(range(48))
 
 
 def test_map_style_copies_are_split_and_a_doubt_raises():
@@ -85,7 +100,7 @@ def test_map_style_copies_are_split_and_a_doubt_raises():
 
     def run(rank):
         for doubtful in (Computed(lambda index: random.SystemRandom().random()), Listed(lambda: rank)):
-            with pytest.raises(ValueError, match="cannot tell.*sharded=True.*sharded=False"):
+            with pytest.raises(ValueError, match=r"cannot tell.*sharded=True.*sharded=False"):
                 take(StatefulDataLoader(doubtful, 5))
         copies = [(Augmented(50), None), (Listed(random.SystemRandom().random), None), (Listed(lambda: rank), False)]
         return [ids(StatefulDataLoader(data, 5, True, sharded=sharded)) for data, sharded in copies]
@@ -146,7 +161,7 @@ def test_a_split_shows_behind_other_filters_and_in_a_rare_source(tmp_path):
         harmless = large.map(lambda row: {"by": rank}, batched=False).filter(lambda row: random.random() < 2)
         return ids(StatefulDataLoader(harmless, 5))
 
-    assert sorted(sum(on_ranks(2, run), [])) == list(range(930))
+    assert sorted(joined(on_ranks(2, run))) == list(range(930))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -181,7 +196,7 @@ def test_a_short_part_begins_again_and_any_state_resumes(tmp_path, kind, workers
     (long, state), (short, _) = on_ranks(2, run)
     assert sorted(ids(long) + ids(short[:3])) == list(range(53))
     assert short == list(islice(cycle(short[:3]), 11))
-    with pytest.raises(StateMismatchError, match="own part|world_size=2"):
+    with pytest.raises(StateMismatchError, match=r"own part|world_size=2"):
         resumed(make(0), state)
 
 
@@ -210,13 +225,13 @@ def test_a_state_of_data_that_was_split_twice_starts_its_epoch_again():
         with pytest.warns(UserWarning, match="starts again, and its first 20 samples come twice"):
             return ids(resumed(StatefulDataLoader(PARTS["slice"](rank), 5, sharded=True), saved(twice)))
 
-    assert sorted(sum(on_ranks(2, run), [])) == list(range(100))
+    assert sorted(joined(on_ranks(2, run))) == list(range(100))
 
 
 def test_ranks_whose_iterables_only_begin_alike_raise_before_they_leave_out_a_row():
     def run(rank):
         data, got = Rows(lambda: [*range(16), *range(16 + rank, 80, 2)]), []
-        with pytest.raises(ValueError, match="differs at step 2.*sharded=True"):
+        with pytest.raises(ValueError, match=r"differs at step 2.*sharded=True"):
             for batch in StatefulDataLoader(data, 4):
                 got += batch["id"].tolist()
         with pytest.raises(ValueError, match="differs at step 3"):  # one rank has more
@@ -236,11 +251,11 @@ def test_an_iterable_that_shuffles_and_splits_covers_the_data_with_other_random_
 
 
 def test_ranks_without_a_group_are_asked(tmp_path):
-    with pytest.raises(ValueError, match="cannot compare.*sharded=True"):
+    with pytest.raises(ValueError, match=r"cannot compare.*sharded=True"):
         take(StatefulDataLoader(Counting(20), 4, rank=0, world_size=2))
     assert ids(StatefulDataLoader(Counting(16), 4, rank=1, world_size=2, sharded=False)) == [4, 5, 6, 7, 12, 13, 14, 15]
     for data in (Augmented(20), recipe(write(tmp_path, [20])).filter(bool)):
-        with pytest.warns(UserWarning, match="Without a process group.*sharded=True"):
+        with pytest.warns(UserWarning, match=r"Without a process group.*sharded=True"):
             assert len(ids(StatefulDataLoader(data, 5, rank=0, world_size=2))) == 10
         assert len(ids(StatefulDataLoader(data, 5, rank=0, world_size=2, sharded=True))) == 20
 
@@ -309,5 +324,5 @@ def test_the_names_of_a_mesh():
         return order("ddp", "fsdp"), order("replicate", "shard"), order("replicate", "cp")
 
     *of_four, of_two = zip(*on_ranks(4, run))
-    assert all(sorted(sum(orders, [])) == list(range(24)) for orders in of_four)
+    assert all(sorted(joined(orders)) == list(range(24)) for orders in of_four)
     assert of_two[0] == of_two[1] and sorted(of_two[0] + of_two[2]) == list(range(24))

@@ -4,7 +4,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from support import on_ranks, recipe, weights, write
+from support import joined, on_ranks, recipe, take, weights, write
 
 from shardmark import StatefulDataLoader
 from shardmark.integrations.lightning import ResumableDataModule
@@ -158,8 +158,8 @@ def test_epochs_of_another_length_than_was_counted_are_whole(tmp_path, how):
         trainer.fit(module, *given, ckpt_path=resume)
         return module.seen, len(module.validated)
 
-    assert on_ranks(1, lambda _: run("a")) == [(sum(epochs, []), 5)]
-    assert on_ranks(1, lambda _: run("b", tmp_path / "a" / "epoch=1.ckpt")[0]) == [sum(epochs[2:], [])]
+    assert on_ranks(1, lambda _: run("a")) == [(joined(epochs), 5)]
+    assert on_ranks(1, lambda _: run("b", tmp_path / "a" / "epoch=1.ckpt")[0]) == [joined(epochs[2:])]
 
 
 def test_one_batch_an_epoch_is_no_look_and_a_look_before_fit_is(tmp_path):
@@ -172,4 +172,4 @@ def test_one_batch_an_epoch_is_no_look_and_a_look_before_fit_is(tmp_path):
         return module.seen
 
     one_loader = StatefulDataLoader(data, 4)
-    assert on_ranks(1, run) == [[list(one_loader)[0]["id"].tolist() for _ in range(3)]]
+    assert on_ranks(1, run) == [[take(one_loader)[0]["id"] for _ in range(3)]]

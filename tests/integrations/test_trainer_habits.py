@@ -154,12 +154,13 @@ def test_the_evaluation_loss_counts_each_row_once(tmp_path):
 
 
 SEEN_TO = {
-    "per_device_train_batch_size", "per_device_eval_batch_size", "auto_find_batch_size", "seed", "data_seed",
-    "ignore_data_skip", "train_sampling_strategy", "length_column_name", "remove_unused_columns", "dataloader_drop_last",
-    "dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers", "dataloader_prefetch_factor",
-    "dataloader_multiprocessing_context", "dataloader_in_order", "eval_do_concat_batches", "batch_eval_metrics",
-    "split_batches", "dispatch_batches", "even_batches", "use_seedable_sampler", "non_blocking", "use_stateful_dataloader",
-}  # fmt: skip
+    *("per_device_train_batch_size", "per_device_eval_batch_size", "auto_find_batch_size", "seed", "data_seed"),
+    *("ignore_data_skip", "train_sampling_strategy", "length_column_name", "remove_unused_columns"),
+    *("dataloader_drop_last", "dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers"),
+    *("dataloader_prefetch_factor", "dataloader_multiprocessing_context", "dataloader_in_order"),
+    *("eval_do_concat_batches", "batch_eval_metrics", "split_batches", "dispatch_batches", "even_batches"),
+    *("use_seedable_sampler", "non_blocking", "use_stateful_dataloader"),
+}
 
 
 @pytest.mark.newest

@@ -121,4 +121,5 @@ class Case:
     restarts: tuple[Restart, ...] = ()
     drop_last: bool = False
     epoch: int = 0
+    seed: int = 0  # torch's in the first job; later ones have others, and take this from the state
     megabyte: int = 1024  # a source of over 64 of these is a large one

@@ -58,6 +58,7 @@ def draw_case(rng, really_large):
         drop_last=rng.random() < 0.3,
         epoch=rng.choice([0, 0, 0, 1]),
         megabyte=1024 if lowers_sizes else REAL_MEGABYTE,
+        seed=rng.choice([0, 1, 2**63 + 5]),
     )
 
 

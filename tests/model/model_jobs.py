@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 
+import torch
 import torch.distributed as dist
 from model_cases import Cluster
 from model_steps import Pack, Tokenize
@@ -49,7 +50,7 @@ class Job:
         return [sample for step in self.steps() for sample in step]
 
 
-def run_job(program, folder, cluster, steps, *, drop_last=False, epoch=0, state=None):
+def run_job(program, folder, cluster, steps, *, drop_last=False, epoch=0, seed=0, state=None):
     """Take up to so many steps with new objects, from the start of an epoch or from a state."""
     data = program.build(folder)
     is_ragged = bool(program.find(Tokenize)) and not program.find(Pack)
@@ -57,6 +58,9 @@ def run_job(program, folder, cluster, steps, *, drop_last=False, epoch=0, state=
     def run_rank(rank):
         told = {} if cluster.has_group else {"rank": rank, "world_size": cluster.world_size}
         options = {"num_workers": cluster.workers, "drop_last": drop_last, "collate_fn": list if is_ragged else None}
+        torch.manual_seed(seed + rank if state is None else 77)
+        if state is None and not cluster.has_group and cluster.world_size > 1:
+            options["seed"] = seed  # such ranks cannot agree on torch's
         with StatefulDataLoader(data, cluster.batch_size, **options, **told) as loader:
             if state is None:
                 loader.set_epoch(epoch)

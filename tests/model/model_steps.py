@@ -135,7 +135,8 @@ class Shuffle(Step):
     buffer_size: int
 
     def add_to(self, data):
-        return data.shuffle(seed=self.seed, buffer_size=self.buffer_size)
+        is_bare = not self.seed and isinstance(data, StatefulIterableDataset)  # it then follows the loader's seed
+        return data.shuffle(seed=None if is_bare else self.seed, buffer_size=self.buffer_size)
 
 
 @dataclass(frozen=True)

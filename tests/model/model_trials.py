@@ -54,7 +54,7 @@ class Trial:
         """The same epoch in one process, with one lane."""
         limit = _sample_limit(self.program, self.answer)
         steps = limit // READER.step_size + 1
-        return run_job(replace(self.program, lanes=1), self.folder, READER, steps, epoch=self.case.epoch)
+        return run_job(replace(self.program, lanes=1), self.folder, READER, steps, epoch=self.case.epoch, seed=self.case.seed)
 
 
 @contextmanager
@@ -76,7 +76,7 @@ def _run_unbroken(case, folder, limit):
 
     Several ranks would not show the order, since any of them may get any samples of a step.
     """
-    start = run_job(case.program, folder, replace(case.cluster, has_group=False), 0, epoch=case.epoch)
+    start = run_job(case.program, folder, replace(case.cluster, has_group=False), 0, epoch=case.epoch, seed=case.seed)
     steps = limit // READER.step_size + 1
     return run_job(case.program, folder, READER, steps, state=start.ranks[0].state)
 
@@ -92,7 +92,8 @@ def _run_with_restarts(case, folder, unbroken):
             steps = -(-left // cluster.step_size)
         else:
             steps = max(0, int(restart.after * total) - delivered) // cluster.step_size
-        job = run_job(case.program, folder, cluster, steps, drop_last=case.drop_last, epoch=case.epoch, state=state)
+        options = {"drop_last": case.drop_last, "epoch": case.epoch, "seed": case.seed, "state": state}
+        job = run_job(case.program, folder, cluster, steps, **options)
         jobs.append(job)
         if restart:
             delivered += len(job.samples())

@@ -92,10 +92,10 @@ class Adapters:
         progress = self._loop.progress
         assert progress.state
         if progress.state.position or not self.may_find_own_parts:
-            raise ValueError(f"The ranks have different datasets. {SAY_IF_SHARDED}")
+            raise ValueError(f"The ranks have different datasets or samplers. {SAY_IF_SHARDED}")
         warn(
-            "The ranks have different datasets, so each delivers all of its own, and len(loader) counts that from now "
-            "on. Pass sharded=True to confirm. If they should have the same, seed any shuffle() or random_split."
+            "The ranks have different datasets or samplers, so each delivers all of its own, and len(loader) now "
+            "counts that. Pass sharded=True to confirm. If they should have the same, seed whatever orders them."
         )
         self._has_own_part = True
         adapter = self.current(loader, settings)

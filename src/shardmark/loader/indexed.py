@@ -7,12 +7,13 @@ import copy
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from shardmark.checkpoint.cursor import Cursor, parse_cursor, require
 from shardmark.checkpoint.encoding import parse_state
@@ -27,13 +28,16 @@ from shardmark.loader.draws import OWNERS, Draws, SamplerCursor, first_cursor
 from shardmark.loader.fetch import Fetch, Fetched, FetchJob
 from shardmark.order.sequence import Piece
 from shardmark.order.topology import batches_in_order
+from shardmark.pipeline.forking import in_a_fork
 from shardmark.pipeline.seeding import seeded
+from shardmark.pipeline.signature import sign
 from shardmark.planning.change import NO_CHANGE, ChangeReport
 from shardmark.runtime.adapter import Gather, Iteration, Settings, Step
 from shardmark.runtime.jobs import Executor, InlineExecutor
 from shardmark.runtime.notices import Reports
 
 _MAIN = "main"  # in place of a worker's number
+_COMPARED_DRAWS = 256
 
 
 class IndexedCursor(Cursor, frozen=True):
@@ -140,10 +144,23 @@ class IndexedAdapter(LoaderAdapter):
                 + SAY_IF_SHARDED
             )
             return False
-        are_copies = identity.are_copies([identity.Sampled(*each) for each in gather(identity.sample(self.dataset))])
+        samples, draws = zip(*gather([identity.sample(self.dataset), self._sign_draws(state.epoch)]))
+        are_copies = len(set(draws)) == 1 and identity.are_copies([identity.Sampled(*each) for each in samples])
         if are_copies is None:
             raise ValueError(f"The ranks cannot tell whether they have the same dataset. {SAY_IF_SHARDED}")
         return not are_copies
+
+    def _sign_draws(self, epoch: int) -> str:
+        """A sampler may be what gives each rank its part. It runs in a fork, since it may remember its draws."""
+
+        def first_draws() -> str | None:
+            return sign(Draws(self._sampler, self.settings.seeds.sampler, epoch, lambda _: None).take(_COMPARED_DRAWS))
+
+        signature = None
+        if type(self._sampler) not in (SequentialSampler, RandomSampler):
+            with suppress(Exception):  # the run itself will say so, if it fails there too
+                signature = in_a_fork(first_draws)
+        return f"{_size(self._sampler)} {signature}"
 
     def adopt(self, saved: State, fresh: State) -> None:
         has_lanes = (saved.lanes, saved.run) != (1, 1) or saved.ends or saved.weights or saved.plan.tree
