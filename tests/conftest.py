@@ -40,6 +40,12 @@ def pytest_runtest_setup(item):
         pytest.skip("decoding audio needs FFmpeg")
 
 
+@pytest.fixture(scope="session")
+def running_hub():
+    """For property tests, which cannot have a fixture of their own for each example."""
+    return HUB
+
+
 @pytest.fixture
 def hub():
     HUB.reset()

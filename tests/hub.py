@@ -63,6 +63,8 @@ class Hub(ThreadingHTTPServer):
         self.signs = True  # or else the resolver gives the bytes itself, as it does for small files
         self.cdn = self  # the Hub that serves the signed addresses, under another host name
         self.lifetime, self.signature = 3600, 0  # an address lasts so many seconds, or until the signature is changed
+        self.expired_status = 403
+        self.quota_left = None  # if set, an injected 429 says so, and asks for a wait of one second
         self.quota, self.quota_seconds = {}, 300  # requests in each window, for "api" and for "resolvers"
         self._window, self._used = time.monotonic(), Counter()
         self.frozen = False  # whether listings are made only once
@@ -157,12 +159,14 @@ class _Handler(BaseHTTPRequestHandler):
             return None
         if isinstance(self.fault, int):
             limit = {"RateLimit": f'"resolvers";r=0;t={hub.reset_seconds}'} if self.fault == 429 else {}
+            if self.fault == 429 and hub.quota_left:
+                limit = {"RateLimit": f'"resolvers";r={hub.quota_left};t=290', "Retry-After": "1"}
             return self._reply(self.fault, b"injected fault", limit)
         quota = "resolvers" if action == "resolve" else "api"
         if match and (wait := hub.ration(quota)) is not None:
             return self._reply(429, b"over the quota", {"RateLimit": f'"{quota}";r=0;t={wait}'})
         if plain and self._is_refused(parse_qs(url.query)):
-            return self._reply(403, b"expired", {})
+            return self._reply(hub.expired_status, b"expired", {})
         if plain:
             file = (hub.root / unquote(url.path.removeprefix("/files/"))).resolve()
             inside = file.is_relative_to(hub.root.resolve()) and file.is_file()

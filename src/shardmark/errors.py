@@ -1,12 +1,15 @@
 """What users are told when something is wrong: the errors that they catch, warnings, and checks of arguments."""
 
 import pickle
+import re
 import warnings
 from typing import TypeVar
 
 import cloudpickle
 
 T = TypeVar("T")
+
+_SECRET_PARTS = re.compile(r"\?[\w%.-]+=[^\s'\"]*|(?<=://)[^/\s]*@")  # a query, or a user and a password
 
 
 class StateMismatchError(ValueError):
@@ -61,8 +64,9 @@ def damaged_state(fault: object) -> StateMismatchError:
 
 
 def summary(error: BaseException) -> str:
-    """Another library's exception, short enough to quote."""
-    return printable(f"{type(error).__name__}: {error}"[:300])
+    """Another library's exception, short enough to quote, and without the parts of a URL that may be secret."""
+    text = f"{type(error).__name__}: {error}"[:2000]
+    return printable(_SECRET_PARTS.sub("", text)[:300])
 
 
 def portable(error: Exception) -> Exception:

@@ -1,5 +1,6 @@
 """Lists the files of a job once, on one rank."""
 
+import io
 import os
 import pickle
 import zlib
@@ -7,10 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
+import datasets
 import torch.distributed as dist
 
 from shardmark.dataset import StatefulIterableDataset, as_recipe
 from shardmark.errors import DataError, summary, warn
+from shardmark.hf.tree import reduce_stream
 
 
 def load_once(load: Callable[[], Any], group: Any = None) -> StatefulIterableDataset:
@@ -38,12 +41,22 @@ def load_once(load: Callable[[], Any], group: Any = None) -> StatefulIterableDat
         return received
     try:
         recipe = _listed(load)
-        message = zlib.compress(cloudpickle.dumps(recipe), 1)
+        message = zlib.compress(_pickled(recipe), 1)
     except Exception as error:
         _broadcast(summary(error), group)
         raise
     _broadcast(message, group)
     return recipe
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        return reduce_stream(value) if isinstance(value, datasets.IterableDataset) else super().reducer_override(value)
+
+
+def _pickled(recipe: StatefulIterableDataset) -> bytes:
+    _Pickler(buffer := io.BytesIO()).dump(recipe)
+    return buffer.getvalue()
 
 
 def _listed(load: Callable[[], Any]) -> StatefulIterableDataset:

@@ -465,7 +465,8 @@ def run(case, sources, state=None, steps=None, rows_of=lambda loader, batch: [])
     trace = Trace([], [], [], [], earlier_rows)
     for step in zip(*ranks, strict=True):
         batches, (_, padding, last_state, counts, _) = [batch for batch, *_ in step], step[-1]
-        if padding or len(batches[-1] if case.world_size > 1 else ()) not in (0, case.batch_size):
+        is_short = case.world_size > 1 and len(batches[-1]) < case.batch_size
+        if padding or (is_short and case.loader != {"sharded": True}):
             batches, padding = _as_whole_batches(batches, padding, case.batch_size)
         if not case.pins_ranks:
             samples = [json.dumps(sample) for batch in batches for sample in batch]

@@ -38,7 +38,7 @@ NEW_FRESH_ORDERS = {
         *("large parquet", "large parquet on many lanes", "large short lines", "large short streams"),
         *("large text", "large tar", "large arrow"),
     ),
-    "an unseeded generator of its own": ("foreign", "foreign on ranks", "foreign sharded"),
+    "an unseeded generator of its own": ("foreign", "foreign replayed", "foreign on ranks", "foreign sharded"),
 }
 """By the reason, the cases that start in another order than in format 2. Their states still go on exactly."""
 FRESH_RUNS = [run for run in RUNS if not any(run.values[0]["case"] in names for names in NEW_FRESH_ORDERS.values())]

@@ -1,11 +1,7 @@
 """A job that resumes on other ranks or with another batch size reads and maps each row about once."""
 
-import json
 import multiprocessing
-import socket
 import warnings
-from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, answer_challenge
 
 import pytest
 import torch
@@ -16,9 +12,6 @@ from torch_datasets import Augmented, Counting
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, merge_states
 from shardmark.compat import store_of
-from shardmark.distributed.courier import Courier
-from shardmark.distributed.keys import KeySpace
-from shardmark.distributed.ranks import DataRank
 
 CUT = 40
 
@@ -143,22 +136,6 @@ def test_a_rank_that_does_not_hand_over_is_named(source):
         dist.barrier()
 
     on_ranks(2, run)
-
-
-def test_a_connection_without_the_secret_is_not_read():
-    def run(rank):
-        keys = KeySpace(dist.HashStore(), 1)
-        courier = Courier(keys, DataRank(0, 1, dist.group.WORLD))
-        host, port, _ = json.loads(keys.read("address/0"))
-        with (
-            Connection(socket.create_connection((host, port)).detach()) as stranger,
-            pytest.raises(AuthenticationError),
-        ):
-            answer_challenge(stranger, b"a guess")
-        courier.send(0, "key", "value")
-        return host, courier.has("key", within=10) and courier.take("key")
-
-    assert on_ranks(1, run) == [("127.0.0.1", "value")]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from support import free_port, ids, recipe, write
 from shardmark import StatefulDataLoader
 
 TRAIN = """
-import json, os, pathlib, signal, sys, time, datasets, torch.distributed as dist, shardmark
+import json, os, pathlib, signal, sys, time, datasets, torch, torch.distributed as dist, shardmark
 folder, event = pathlib.Path(sys.argv[1]), sys.argv[2]
 store, rank, size = next(dist.rendezvous("env://"))
 attempt = f"attempt {os.environ['TORCHELASTIC_RESTART_COUNT']} of {size}"
@@ -31,6 +31,7 @@ if saved["steps"]:
     loader.load_state_dict(saved["state"])
 is_first = not saved["steps"]
 saved["sizes"].append(size)
+saved.setdefault("seed", torch.initial_seed())  # it is another in each process, and the first rank's first one counts
 for batch in loader:
     dist.all_gather_object(batches := [None] * size, batch["id"].tolist())
     samples = sum(batches, [])
@@ -75,7 +76,7 @@ def test_a_job_finishes_exactly_after_a_rank_dies_or_a_node_leaves(tmp_path, eve
 
     done = json.loads((tmp_path / "done").read_text())
     assert done["sizes"] == sizes
-    sequence = ids(StatefulDataLoader(recipe(folder, lanes=5).shuffle(), 4))
+    sequence = ids(StatefulDataLoader(recipe(folder, lanes=5).shuffle(), 4, seed=done["seed"]))
     for step in done["steps"]:
         assert sorted(step) == sorted(sequence[: len(step)])
         sequence = sequence[len(step) :]

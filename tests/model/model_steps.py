@@ -6,7 +6,7 @@ from datasets import Dataset, IterableDataset, Value, concatenate_datasets, inte
 from model_files import EOS, PAD, row_from_words, tokens_of
 from support import noise
 
-from shardmark import mix
+from shardmark import StatefulIterableDataset, mix
 
 
 class Step:

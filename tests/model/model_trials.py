@@ -54,7 +54,9 @@ class Trial:
         """The same epoch in one process, with one lane."""
         limit = _sample_limit(self.program, self.answer)
         steps = limit // READER.step_size + 1
-        return run_job(replace(self.program, lanes=1), self.folder, READER, steps, epoch=self.case.epoch, seed=self.case.seed)
+        return run_job(
+            replace(self.program, lanes=1), self.folder, READER, steps, epoch=self.case.epoch, seed=self.case.seed
+        )
 
 
 @contextmanager

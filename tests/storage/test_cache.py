@@ -65,7 +65,7 @@ def test_damage_costs_a_fetch(hub, repo, tmp_path, damage):
         own = data[number]
         damaged = {"flip": own.replace(b"e", b"E", 1), "cut": own[:-1], "empty": b"", "swap": data[number - 1]}
         path.write_bytes(damaged[damage]) if damage in damaged else path.unlink()
-    (tmp_path / "shardmark-ranges" / "bytes").write_text("no number")
+    (tmp_path / "shardmark-ranges" / "blocks").write_text("")
     assert take(loader(repo, cache_dir=tmp_path)) == clean
     mended = loader(repo, cache_dir=tmp_path)
     hub.forget()

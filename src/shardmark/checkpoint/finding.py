@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from shardmark.checkpoint.encoding import KEYS, MAX_STATE_BYTES
 
 _DISTRIBUTED = ".metadata"  # the index of torch.distributed.checkpoint
 _NAMES = ("trainer_state.json", "dl_state_dict.bin", _DISTRIBUTED)
+_TORCH_ENDINGS = (".bin", ".pt", ".pth")
 
 
 def find_state(path: Path) -> Any:
@@ -23,14 +25,17 @@ def find_state(path: Path) -> Any:
         path = files[0]
     if path.stat().st_size > 2 * MAX_STATE_BYTES:
         raise ValueError(f"{path} is too large to be a state.")
+    if torch.__version__ < "2.6" and (path.name == _DISTRIBUTED or path.suffix in _TORCH_ENDINGS):
+        raise ValueError(f"Before torch 2.6, a file such as {path} can run code when it is loaded. Upgrade torch.")
     try:
-        pending = [_read(path)]
+        pending, seen = deque([_read(path)]), {}
     except Exception:
         raise ValueError(f"{path} is neither JSON nor a torch file of plain data.") from None
     while pending:  # the state may be one entry of a checkpoint
-        if isinstance(item := pending.pop(0), dict):
+        if isinstance(item := pending.popleft(), dict) and id(item) not in seen:
             if {"format", "detail"} <= item.keys():
                 return item
+            seen[id(item)] = item
             pending += item.values()
     raise ValueError(f"{path} holds no shardmark state.")
 
@@ -38,7 +43,7 @@ def find_state(path: Path) -> Any:
 def _read(path: Path) -> Any:
     if path.name == _DISTRIBUTED:
         return _read_distributed(path)
-    if path.suffix in (".bin", ".pt", ".pth"):
+    if path.suffix in _TORCH_ENDINGS:
         return torch.load(path, weights_only=True, map_location="cpu")
     return json.loads(path.read_bytes())
 

@@ -7,16 +7,20 @@ It outlives an exception, so that a rank can try again while the others go on, o
 """
 
 import json
+import socket
 import time
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import torch.distributed as dist
 
 from shardmark.checkpoint.fingerprint import differences
 from shardmark.checkpoint.state import Fingerprint
-from shardmark.distributed.courier import Courier
+from shardmark.compat import store_of
+from shardmark.distributed.courier import Address, Courier
+from shardmark.distributed.interface import own_address
 from shardmark.distributed.keys import KeySpace
 from shardmark.distributed.ranks import DataRank
 from shardmark.distributed.waiting import polls, timed_out
@@ -41,10 +45,13 @@ class Coordinator:
         self._told = self._heard = 0  # votes
         self._polls: dict[Hashable, dict[int, Any]] = {}
         self._courier: Courier | None = None
+        self._addresses: dict[int, Address] = {}
 
     def compare_plans(self, plan: Fingerprint) -> None:
         """Raise on each rank unless all have the same plan."""
-        self.keys.owned |= {"plan", "mismatch", "troubles", "abandoned"}
+        self.keys.owned |= {"plan", "mismatch", "troubles", "abandoned", "machine", "machines"}
+        if self._store.compare_set("machine", "", socket.gethostname()).decode() != socket.gethostname():
+            self._store.set("machines", "")
         first, their_plan = json.loads(self._store.compare_set("plan", "", json.dumps([self._rank, plan])))
         if found := differences(their_plan, plan, f"rank {first}", f"rank {self._rank}"):
             self._store.set("mismatch", "; ".join(found))
@@ -91,17 +98,24 @@ class Coordinator:
 
     def open_courier(self) -> Courier:
         """Every rank must, before any can hand it samples."""
-        self._courier = self._courier or Courier(self.keys, self._data_rank)
+        if self._courier is None:
+            is_one_machine = not self._store.check(["machines"])
+            self._courier = Courier(self._rank, own_address(store_of(self._data_rank.group), is_one_machine))
+            self.keys.put(f"address/{self._rank}", msgspec.json.encode(self._courier.address))
         return self._courier
 
-    def give(self, receiver: int, key: Hashable, value: Any) -> None:
+    def give(self, receiver: int, position: int, message: bytes) -> None:
         self._check_courier()
-        self.open_courier().send(receiver, (self._rank, key), value)
+        if receiver not in self._addresses:
+            key = f"address/{receiver}"
+            self._wait(lambda: self._store.check([key]), lambda: [receiver], "to listen for samples")
+            self._addresses[receiver] = msgspec.json.decode(self.keys.read(key), type=Address)
+        self.open_courier().send(receiver, self._addresses[receiver], position, message)
 
-    def receive(self, sender: int, key: Hashable) -> Any:
+    def receive(self, sender: int, position: int) -> bytes:
         courier = self.open_courier()
-        self._wait(lambda: courier.has((sender, key), within=0.2), lambda: [sender], "to hand over samples")
-        return courier.take((sender, key))
+        self._wait(lambda: courier.has(sender, position, within=0.2), lambda: [sender], "to hand over samples")
+        return courier.take(sender, position)
 
     def report_failure(self, reason: str) -> None:
         with suppress(dist.DistError):
@@ -136,8 +150,14 @@ class Coordinator:
             self.keys.owned.discard(key)
 
     def _check_courier(self) -> None:
-        if self._courier and self._courier.failure:
-            raise RuntimeError(f"Rank {self._rank} {self._courier.failure}.")
+        """A rank that has left needs no samples. It stops listening a moment before it says so."""
+        failures = self._courier.failures if self._courier else {}
+        for receiver, failure in list(failures.items()):
+            waits = polls()
+            while not self.keys.read(f"left/{receiver}"):
+                if next(waits) > 1:
+                    raise RuntimeError(f"Rank {self._rank} could not hand samples over to rank {receiver}: {failure}.")
+            del failures[receiver]
 
     def _wait(self, is_ready: Callable[[], bool], missing: Callable[[], Iterable[int]], purpose: str) -> None:
         last_look = 0.0

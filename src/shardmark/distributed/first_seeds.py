@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardmark.compat import store_of
+from shardmark.compat import has_store, store_of
 from shardmark.distributed.waiting import polls
 
 _LATEST = "shardmark/latest seed"
@@ -22,13 +22,18 @@ def count_processes() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def can_be_reached() -> bool:
+    """Whether there are other processes, and a store that all share."""
+    return count_processes() > 1 and has_store(dist.group.WORLD)
+
+
 def is_first_process() -> bool:
     return count_processes() == 1 or not dist.get_rank()
 
 
 def announce_seed(seed: int) -> None:
     """The first process leaves the seed that a loader would take now."""
-    if count_processes() > 1 and is_first_process():
+    if can_be_reached() and is_first_process():
         store_of(dist.group.WORLD).set(_LATEST, str(seed))
 
 

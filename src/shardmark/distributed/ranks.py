@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from shardmark.compat import has_store
 from shardmark.errors import whole_number
 
 RankAndSize = tuple[int, int]
@@ -38,7 +39,7 @@ def find_rank(given: RankAndSize | None, group: Any) -> DataRank:
     if group is None:
         return DataRank(*given) if given else DataRank()
     rank, world_size = given or (group.rank(), group.size())
-    has_all_ranks = world_size > 1 and group.size() % world_size == 0
+    has_all_ranks = world_size > 1 and group.size() % world_size == 0 and has_store(group)
     return DataRank(rank, world_size, group if has_all_ranks else None)
 
 

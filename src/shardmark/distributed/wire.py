@@ -1,4 +1,4 @@
-"""How batches travel between the processes of one job. They are pickled, which a saved state never is."""
+"""How batches travel between a rank and its own workers. They are pickled, as states and other ranks' never are."""
 
 import io
 import pickle

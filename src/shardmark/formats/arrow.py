@@ -7,13 +7,15 @@ import bisect
 import struct
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
 
 from shardmark.formats.byte_ranges import ByteRangeReader, byte_piece, numbered
-from shardmark.formats.reader import Bounds, FilePiece, Footprint, Profile, Reading, StreamFiles
+from shardmark.formats.reader import Bounds, FilePiece, Footprint, Offset, Profile, Reading, StreamFiles
+from shardmark.order.deal import Span
 from shardmark.order.sizes import SIZES
 from shardmark.pipeline.nested import types_within
 from shardmark.storage.fetch import read_range
@@ -22,35 +24,51 @@ from shardmark.storage.retry import Retrier
 
 _FILE_MAGIC = b"ARROW1"  # after which, and some padding, comes a stream
 _CONTINUATION = b"\xff" * 4
+_TAIL_BYTES = 4 + len(_FILE_MAGIC)  # of the file layout: the length of its footer, and the magic again
 _HEADER_GUESS = 1024
 _BODY_LENGTH_FIELD = 3  # of a Message, in Arrow's Message.fbs
 _HEADER_FIELD = 2
 _MOST_INDEXES = 256
+_NOT_READABLE = (ValueError, OSError, struct.error, pa.ArrowException)
 
 
 class _Index:
-    """Where the batches of one file begin, as far as anyone has needed to know."""
+    """Where the batches of one file begin, as far as anyone has needed to know. Its end counts as such a place."""
 
     def __init__(self, file: File, retrier: Retrier) -> None:
         self._file = file
         self._lock = threading.Lock()
         head = read_range(file, 0, 128, retrier)
-        start = head.index(_CONTINUATION) if head.startswith(_FILE_MAGIC) else 0
+        start, self._end = 0, file.size
+        if head.startswith(_FILE_MAGIC):  # some writers put no end marker in front of the footer
+            tail = read_range(file, file.size - _TAIL_BYTES, file.size, retrier)
+            start = head.index(_CONTINUATION)
+            self._end -= _TAIL_BYTES + _number(tail, "<I", 0) if tail.endswith(_FILE_MAGIC) else 0
         size, _ = _measure_message(file, start, retrier)
         self.schema = pa.ipc.read_schema(pa.py_buffer(read_range(file, start, start + size, retrier)))
-        self.bytes = [start + size]  # where each batch begins, and then where the last one ends
-        self.rows = [0]
-        self._is_complete = False
+        self.first = Offset(start + size, 0)
+        self._known = [self.first]
+        self._following: dict[Offset, Offset | None] = {}
 
-    def extend(self, byte: int, retrier: Retrier) -> None:
-        """Read further headers, until the index has the end of the batch that holds this byte."""
+    def after(self, batch: Offset, retrier: Retrier) -> Offset | None:
         with self._lock:
-            while not self._is_complete and self.bytes[-1] <= byte:
-                size, rows = _measure_message(self._file, self.bytes[-1], retrier)
-                self._is_complete = not size
-                if size:
-                    self.rows.append(self.rows[-1] + rows)
-                    self.bytes.append(self.bytes[-1] + size)
+            if batch not in self._following:
+                size, rows = _measure_message(self._file, batch.byte, retrier) if batch.byte < self._end else (0, 0)
+                self._following[batch] = Offset(batch.byte + size, batch.row + rows) if size else None
+                if following := self._following[batch]:
+                    self.remember(following)
+            return self._following[batch]
+
+    def remember(self, batch: Offset) -> Offset:
+        bisect.insort(self._known, batch)
+        return batch
+
+    def holding(self, byte: int, retrier: Retrier) -> Offset:
+        """The last batch that begins at a byte or before it. It hops from the nearest that is known."""
+        batch = self._known[max(0, bisect.bisect_left(self._known, (byte + 1,)) - 1)]
+        while batch.byte < byte and (following := self.after(batch, retrier)) and following.byte <= byte:
+            batch = following
+        return batch
 
 
 class ArrowReader(ByteRangeReader):
@@ -70,19 +88,22 @@ class ArrowReader(ByteRangeReader):
         return cls(stream) if stream.format == "Arrow" and stream.codecs == {""} else None
 
     def can_seek(self) -> bool:
+        return self._can_seek_in(0, self.retrier())
+
+    def _can_seek_in(self, file: int, retrier: Retrier) -> bool:
         try:
-            schema = self._index(0, self.retrier()).schema
+            schema = self._index(file, retrier).schema
             return not any(map(pa.types.is_dictionary, types_within(*schema.types)))
-        except (ValueError, OSError, struct.error):
+        except _NOT_READABLE:
             return False
 
     def profile(self, file: int) -> Profile | None:
         try:
             index = self._index(file, self.retrier())
-            index.extend(index.bytes[0], self.retrier())
-            return Profile(index.bytes[1] - index.bytes[0], index.rows[1])
-        except (ValueError, OSError, IndexError, struct.error):
-            return super().profile(file)
+            second = index.after(index.first, self.retrier())
+        except _NOT_READABLE:
+            second = None
+        return Profile(second.byte - index.first.byte, second.row) if second else super().profile(file)
 
     def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
         first_batch = self.profile(weights.index(max(weights)))
@@ -96,6 +117,13 @@ class ArrowReader(ByteRangeReader):
     def byte_range(self, reading: Reading) -> range:
         return reading.span.cut(self.files[reading.span.file].size)
 
+    def pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
+        file = reading.span.file
+        if self._can_seek_in(file, reading.retrier):
+            yield from super().pieces(reading, start)
+        elif reading.span.cut(1):  # one span reads all of it
+            yield from self.stream.fallback.pieces(replace(reading, span=Span(file)), start)
+
     def byte_pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
         """The span is cut into equal byte ranges, and a piece holds the batches that begin in one of them.
 
@@ -104,24 +132,24 @@ class ArrowReader(ByteRangeReader):
         file, own = self.files[reading.span.file], self.byte_range(reading)
         index = self._index(reading.span.file, reading.retrier)
 
-        def first_batch_from(byte: int) -> int:
-            index.extend(byte - 1, reading.retrier)
-            return min(bisect.bisect_left(index.bytes, byte), len(index.bytes) - 1)
-
         def step_of(byte: int) -> int:
             return byte - (byte - own.start) % SIZES.piece
 
-        low = step_of(max(own.start, index.bytes[max(0, first_batch_from(start + 1) - 1)]))
+        batch = index.remember(reading.offset) if reading.offset.byte else index.holding(start, reading.retrier)
+        low = step_of(max(own.start, batch.byte))
         while low < own.stop:
-            first, stop = first_batch_from(low), first_batch_from(min(own.stop, low + SIZES.piece))
-            high = min(own.stop, max(low + SIZES.piece, step_of(index.bytes[stop])))
-            data = pa.py_buffer(read_range(file, index.bytes[first], index.bytes[stop], reading.retrier))
-            edges = [byte - index.bytes[first] for byte in index.bytes[first : stop + 1]]
-            batches = [pa.ipc.read_record_batch(data[begin:end], index.schema) for begin, end in pairwise(edges)]
-            table = pa.Table.from_batches(batches, index.schema)
+            batches = [batch]  # those of the piece, and then the first one after it
+            while batch.byte < min(own.stop, low + SIZES.piece) and (following := index.after(batch, reading.retrier)):
+                batches = [*batches, following] if batch.byte >= low else [following]
+                batch = following
+            high = min(own.stop, max(low + SIZES.piece, step_of(batch.byte)))
+            data = pa.py_buffer(read_range(file, batches[0].byte, batch.byte, reading.retrier))
+            edges = [each.byte - batches[0].byte for each in batches]
+            read = [pa.ipc.read_record_batch(data[begin:end], index.schema) for begin, end in pairwise(edges)]
+            table = pa.Table.from_batches(read, index.schema)
             table.validate(full=True)
-            load = numbered(self.stream.builder.cast(table), reading.first_code() + index.rows[first])
-            yield byte_piece(low, high, len(table), load)
+            load = numbered(self.stream.builder.cast(table), reading.first_code() + batches[0].row)
+            yield byte_piece(low, high, len(table), load, batch)
             low = high
 
     def _index(self, file: int, retrier: Retrier) -> _Index:
@@ -149,9 +177,10 @@ def _measure_message(file: File, start: int, retrier: Retrier) -> tuple[int, int
     body_at, batch_at = (_field(header, message, each) for each in (_BODY_LENGTH_FIELD, _HEADER_FIELD))
     body = body_at and _number(header, "<q", body_at)
     rows_at = body and _field(header, batch_at + _number(header, "<I", batch_at), 0)
-    if not 0 <= body <= file.size - start - prefix - length:
+    rows = rows_at and _number(header, "<q", rows_at)
+    if not 0 <= body <= file.size - start - prefix - length or rows < 0:
         raise ValueError("the file is truncated")
-    return prefix + length + body, rows_at and _number(header, "<q", rows_at)
+    return prefix + length + body, rows
 
 
 def _field(flatbuffer: bytes, table: int, number: int) -> int:

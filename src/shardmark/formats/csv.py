@@ -14,11 +14,10 @@ from datasets.features.features import require_storage_cast
 
 from shardmark.formats.byte_ranges import ByteRangeReader, byte_piece, gathered, numbered
 from shardmark.formats.csv_checks import OPTIONS_HINT, check_csv
-from shardmark.formats.lines import MAX_ROW_BYTES, LineTooLong
 from shardmark.formats.reader import FilePiece, Footprint, Offset, Reading, StreamFiles
 from shardmark.formats.text import encoding_at, is_like_ascii
 from shardmark.order.sizes import SIZES
-from shardmark.storage.compression import read_head
+from shardmark.storage.compression import MAX_ROW_BYTES, LineTooLong, read_head
 
 _LONE_RETURN = re.compile(rb"\r(?!\n)")
 _HEAD_BYTES = 1 << 16

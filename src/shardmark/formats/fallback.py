@@ -2,11 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+import numpy as np
 import pyarrow as pa
+import torch
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
@@ -25,13 +27,11 @@ from shardmark.storage.cache import DiskCache
 from shardmark.storage.compression import plain_size
 from shardmark.storage.files import Location
 from shardmark.storage.listing import Listing
-from shardmark.storage.relay import relay
+from shardmark.storage.relay import Redirect, relay
 from shardmark.storage.retry import Notice, is_network_error
 
 _ROWS = 32  # are pulled from datasets at a time, and the user's code is seeded anew for each such pull
 _MEASURED_ROWS = 1024
-
-Redirect = Callable[[str], str]
 
 
 class Shards(Protocol):
@@ -217,8 +217,19 @@ def _pull_rows(items: Iterator[Any], most_bytes: float) -> Block:
     parts: list[Block] = []
     rows = nbytes = 0
     while rows < _ROWS and nbytes < most_bytes and (item := next(items, None)) is not None:
-        data = item if isinstance(item, pa.Table) else [dict(item)]
+        data = item if isinstance(item, pa.Table) else [_as_yielded(dict(item))]
         parts.append(Block(data, [0] * len(data)))
         rows += len(data)
         nbytes += parts[-1].nbytes
     return join(parts)
+
+
+def _as_yielded(value: Any) -> Any:
+    """A copy of whatever a generator may fill again for its next row."""
+    if type(value) is dict:
+        return {key: _as_yielded(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(value if set(map(type, value)) <= {int, float, str} else map(_as_yielded, value))
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return value.copy() if isinstance(value, np.ndarray | bytearray | set) else value

@@ -4,6 +4,7 @@ Each line is parsed and cast by itself, so no value depends on where reading beg
 """
 
 import codecs
+import io
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,7 +37,7 @@ from shardmark.pipeline.block import Block, Row, Skip, no_rows
 from shardmark.pipeline.features import Caster
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.origins import Address
-from shardmark.storage.compression import CODECS, SAMPLE_BYTES, estimate_size, read_head
+from shardmark.storage.compression import CODECS, SAMPLE_BYTES, LineTooLong, decompress_head, estimate_size, read_head
 from shardmark.storage.fetch import REQUEST_BYTES, read_range, stream_range
 from shardmark.storage.retry import Retrier
 
@@ -45,9 +46,9 @@ QUICK_REMOTE_BYTES = REQUEST_BYTES
 """How much an error may read to find the number of its line."""
 
 _LENIENT = json.JSONDecoder()
+_LINES_THAT_PARSE_BY_CHANCE = 3  # a line that is cut after a colon takes the next one for its value
 _SPACE = re.compile(r"\s*")
 _decode = msgspec.json.Decoder(dict).decode
-_LINE_BASED_NAME = re.compile(r"\.(jsonl|ndjson)\b")
 
 
 class JsonLinesReader(Reader):
@@ -62,7 +63,6 @@ class JsonLinesReader(Reader):
         super().__init__(stream.listing, stream.policy)
         self._features: Mapping[str, Any] | None = stream.features
         self._fallback = stream.fallback
-        self._has_features = stream.features is not None
         self._has_chosen_fields = stream.has_chosen_fields
         self._has_inferred = False
         self._piece_bytes = SIZES.piece  # of a plain file
@@ -156,8 +156,8 @@ class JsonLinesReader(Reader):
             yield from self._plain_pieces(reading, start)
         elif reading.span.cut(1):  # among plain files it may have been cut like them, and one span reads it whole
             whole = replace(reading, span=Span(number))
-            is_ours = self._has_lines(number, reading.retrier)
-            yield from self._compressed_pieces(whole) if is_ours else self._fallback.pieces(whole, start)
+            is_compressed = self.files[number].codec
+            yield from self._compressed_pieces(whole) if is_compressed else self._fallback.pieces(whole, start)
 
     def _plain_pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
         """The span is cut into equal byte ranges, and a piece holds the lines that begin in one of them."""
@@ -170,7 +170,7 @@ class JsonLinesReader(Reader):
             too_long = None
             try:
                 first_byte, data = lines.read_plain(file, anchor, end, reading.retrier)
-            except lines.LineTooLong as error:
+            except LineTooLong as error:
                 too_long = str(error)
                 first_byte, data = lines.read_plain(file, anchor, error.start, reading.retrier)
             found, nbytes = lines.split_lines(data), len(data)
@@ -184,7 +184,12 @@ class JsonLinesReader(Reader):
     def _compressed_pieces(self, reading: Reading) -> Iterator[FilePiece]:
         file, bounds = self.files[reading.span.file], reading.bounds
         raw = reading.open(file)
-        size = max(1, estimate_size(file, raw.read(SAMPLE_BYTES)))
+        sample = raw.read(SAMPLE_BYTES)
+        if not _looks_line_based(decompress_head(file, io.BytesIO(sample))):
+            yield from self._fallback.pieces(reading, 0)
+            return
+        size = max(1, estimate_size(file, sample))
+        del sample  # or each open place would hold it
         raw.seek(0)  # within the first request, which is still held
         done = begin = row = 0
         try:
@@ -256,13 +261,7 @@ class JsonLinesReader(Reader):
     def _has_lines(self, number: int, retrier: Retrier) -> bool:
         if number not in self._line_based:
             file = self.files[number]
-            # A remote file named .jsonl is believed, which saves a request. But unknown features suggest that datasets
-            # found an array, from which it infers none. Then the first file is looked at, and stands for the others.
-            is_named = file.protocol and _LINE_BASED_NAME.search(file.name)
-            is_trusted = not file.size or (
-                is_named and (self._has_features or (number and self._has_lines(0, retrier)))
-            )
-            self._line_based[number] = bool(is_trusted) or _looks_line_based(read_head(file, retrier))
+            self._line_based[number] = not file.size or _looks_line_based(read_head(file, retrier))
         return self._line_based[number]
 
 
@@ -301,4 +300,16 @@ def _looks_line_based(head: bytes) -> bool:
         return False
     if not newline or not text.startswith(b"{"):
         return True
-    return re.search(rb"^\{.*\}\s*$", text, re.MULTILINE) is not None  # an indented object has no such line
+    has_whole_line = re.search(rb"^\{.*\}\s*$", text, re.MULTILINE) is not None  # an indented object has none
+    return has_whole_line and not _first_object_spans_lines(text.decode(errors="replace"))
+
+
+def _first_object_spans_lines(text: str) -> bool:
+    """``text`` is the start of a file. A first line that is merely cut short fails to parse well before the end."""
+    try:
+        return "\n" in text[: _LENIENT.raw_decode(text)[1]]
+    except json.JSONDecodeError as error:
+        is_at_the_end = "\n" not in text[error.pos :].rstrip()
+        return is_at_the_end and error.lineno > _LINES_THAT_PARSE_BY_CHANCE
+    except RecursionError:
+        return False

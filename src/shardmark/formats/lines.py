@@ -10,22 +10,13 @@ import numpy as np
 
 from shardmark.errors import DataError, summary
 from shardmark.order.sizes import SIZES
-from shardmark.storage.compression import CODECS, CORRUPT_STREAM
+from shardmark.storage.compression import CODECS, CORRUPT_STREAM, MAX_ROW_BYTES, LineTooLong
 from shardmark.storage.fetch import REQUEST_BYTES, read_range
 from shardmark.storage.files import File
 from shardmark.storage.retry import Retrier
 
-MAX_ROW_BYTES = 256 << 20
 CHUNK_LINES = 2048
 _STEP_BYTES = 128 << 10  # are decompressed at a time, so at most this much is lost in front of a fault
-
-
-class LineTooLong(Exception):
-    def __init__(self, start: int = 0) -> None:
-        self.start = start  # the byte at which the line begins, if ``read_plain`` found it
-
-    def __str__(self) -> str:
-        return f"a line is longer than the limit of {MAX_ROW_BYTES >> 20} MB"
 
 
 Lines = list[bytes]

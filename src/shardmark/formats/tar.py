@@ -1,12 +1,10 @@
-"""WebDataset shards. The standard library reads the members, and datasets makes a row of those with one key."""
+"""WebDataset shards. datasets makes a row of the members that have one key."""
 
-import posixpath
 import re
 import tarfile
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
-from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,17 +13,10 @@ from shardmark.errors import DataError, summary
 from shardmark.formats.byte_ranges import ByteRangeReader, byte_piece
 from shardmark.formats.reader import FILE_START, FilePiece, Footprint, Offset, Reading, StreamFiles
 from shardmark.pipeline.block import Block
+from shardmark.storage.archives import CORRUPT_ARCHIVE, ZIP_MAGIC, Member, read_members
 from shardmark.storage.fetch import read_range
 
 _KEY = re.compile(r"((?:.*/)?[^.]+)\.[^/]*")
-_COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ")
-
-
-class _Member(NamedTuple):
-    key: str
-    name: str
-    data: bytes
-    stop: int  # the byte of the file after it
 
 
 class TarReader(ByteRangeReader):
@@ -35,11 +26,11 @@ class TarReader(ByteRangeReader):
 
     @classmethod
     def create(cls, stream: StreamFiles) -> "TarReader | None":
-        return cls(stream) if stream.format == "WebDataset" else None
+        return cls(stream) if stream.format == "WebDataset" and stream.codecs == {""} else None
 
     def can_seek(self) -> bool:
         """datasets also takes zip archives as shards, and those are left to it."""
-        return not read_range(self.files[0], 0, 4, self.retrier()).startswith(b"PK\x03\x04")
+        return not read_range(self.files[0], 0, 4, self.retrier()).startswith(ZIP_MAGIC)
 
     def footprint(self, file: int) -> Footprint:
         return super().footprint(file)._replace(expansion=1.2)
@@ -47,20 +38,16 @@ class TarReader(ByteRangeReader):
     def byte_pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
         begin, row = reading.offset
         with reading.open(self.files[reading.span.file]) as raw:
-            raw.seek(begin)
-            is_plain = bool(begin) or not raw.read(6).startswith(_COMPRESSED)
-            raw.seek(begin)
-            for samples in _in_groups(_members(raw, is_plain), self.piece_bytes()):
-                stop = samples[-1][-1].stop
+            members = (member for member in read_members(raw, begin) if _KEY.fullmatch(member.name))
+            for samples in _in_groups(members, self.piece_bytes()):
+                _, _, stop, is_plain = samples[-1][-1]
                 load = partial(self._load, reading, samples, row)
                 row += len(samples)
                 stop = max(begin + 1, stop)
                 yield byte_piece(begin, stop, len(samples), load, Offset(stop, row) if is_plain else FILE_START)
                 begin = stop
 
-    def _load(
-        self, reading: Reading, samples: list[list[_Member]], row: int, indices: NDArray[np.intp] | None
-    ) -> Block:
+    def _load(self, reading: Reading, samples: list[list[Member]], row: int, indices: NDArray[np.intp] | None) -> Block:
         file, block = reading.span.file, Block([], [])
         for index in range(len(samples)) if indices is None else indices.tolist():
             try:
@@ -69,52 +56,29 @@ class TarReader(ByteRangeReader):
             except (ImportError, MemoryError):
                 raise
             except Exception as error:
-                reason = f"the sample {samples[index][0].key!r} does not decode: {summary(error)}"
+                reason = f"the sample {_key_of(samples[index][0])!r} does not decode: {summary(error)}"
                 block.skips += (
                     self.policy.reject(DataError(reason, self.name(file), row + index), reading.lane.branch),
                 )
         return block
 
 
-def _members(raw: BinaryIO, is_plain: bool) -> Iterator[_Member]:
-    """The members that datasets uses: plain files that have an extension and are not hidden."""
-    with tarfile.open(fileobj=raw, mode="r:" if is_plain else "r|*") as archive:
-        while member := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]
-            key = _KEY.fullmatch(member.name)
-            is_hidden = posixpath.basename(member.name).startswith((".", "__"))
-            if key and member.isreg() and not is_hidden:
-                data = _content(archive, member, raw if is_plain else None)
-                yield _Member(key[1], member.name, data, archive.offset if is_plain else raw.tell())
-        if is_plain:  # tarfile takes a damaged or cut header for the end
-            raw.seek(archive.offset)
-            if any(raw.read(tarfile.BLOCKSIZE)):
-                raise tarfile.ReadError(f"the header at byte {archive.offset} is damaged")
+def _key_of(member: Member) -> str:
+    return _KEY.sub(r"\1", member.name)
 
 
-def _content(archive: tarfile.TarFile, member: tarfile.TarInfo, plain: BinaryIO | None) -> bytes:
-    """A member's bytes. They are read straight from an uncompressed file if possible, which saves two copies."""
-    if plain is None or member.issparse():
-        return archive.extractfile(member).read()  # type: ignore[union-attr]
-    plain.seek(member.offset_data)
-    data = plain.read(member.size)
-    if len(data) < member.size:
-        raise tarfile.ReadError("unexpected end of data")
-    return data
-
-
-def _in_groups(members: Iterator[_Member], piece_bytes: int) -> Iterator[list[list[_Member]]]:
+def _in_groups(members: Iterator[Member], piece_bytes: int) -> Iterator[list[list[Member]]]:
     """The samples of each piece. Those in front of a fault come first, and then the error."""
-    samples: list[list[_Member]] = []
+    samples: list[list[Member]] = []
     nbytes = 0
     try:
-        for _, group in groupby(members, key=lambda member: member.key):
+        for _, group in groupby(members, key=_key_of):
             samples.append(list(group))
             nbytes += sum(tarfile.BLOCKSIZE + len(member.data) for member in samples[-1])
             if nbytes >= piece_bytes:
                 yield samples
                 samples, nbytes = [], 0
-    except (tarfile.TarError, EOFError):
+    except CORRUPT_ARCHIVE:
         yield from filter(None, [samples])
         raise
     yield from filter(None, [samples])

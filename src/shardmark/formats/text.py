@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from shardmark.errors import DataError, summary
 from shardmark.formats.byte_ranges import ByteRangeReader, byte_piece
-from shardmark.formats.lines import MAX_ROW_BYTES, LineTooLong
 from shardmark.formats.reader import Bounds, FilePiece, Profile, Reading, StreamFiles
 from shardmark.pipeline.block import Block, join
 from shardmark.pipeline.origins import Address
+from shardmark.storage.compression import MAX_ROW_BYTES, LineTooLong
 from shardmark.storage.fetch import REQUEST_BYTES, read_range
 from shardmark.storage.files import File
 from shardmark.storage.retry import Retrier

@@ -4,7 +4,7 @@ from shardmark.formats import arrow, csv, jsonl, parquet, tar, text, zip
 from shardmark.formats.fallback import FallbackReader
 from shardmark.formats.listed import ListReader
 from shardmark.formats.reader import Reader, Readers, StreamFiles
-from shardmark.hf import tree
+from shardmark.hf import options, tree
 from shardmark.hf.row_lists import row_list_of
 from shardmark.hf.shards import LeafBuilder, StreamShards
 from shardmark.hf.tree import Step
@@ -35,8 +35,9 @@ def readers_for(leaf: Step, policy: FaultPolicy, cache: DiskCache | None) -> Rea
         return Readers(fallback, list_reader)
     fallback.listing.declared_rows = tree.declared_rows(leaf)
     kind, features = tree.format_of(builder), builder.info.features
-    stream = StreamFiles(
-        kind, fallback.listing, features, builder.config, leaf.kwargs, policy, fallback, LeafBuilder(leaf)
-    )
+    lent = LeafBuilder(leaf)
+    if not options.are_known(kind, builder.config) or not lent.is_complete:
+        return Readers(fallback, list_reader)
+    stream = StreamFiles(kind, fallback.listing, features, builder.config, leaf.kwargs, policy, fallback, lent)
     reader = next(filter(None, (each.create(stream) for each in READERS)), list_reader)
     return Readers(reader) if isinstance(reader, _NAMED_IN_FINGERPRINTS) else Readers(fallback, reader)

@@ -3,17 +3,21 @@
 import dataclasses
 import io
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import fsspec
 import pyarrow as pa
 
-from shardmark.formats.fallback import Redirect
+from shardmark.checkpoint.fingerprint import DIGEST_OF
 from shardmark.formats.parquet_filters import as_condition, options_of
 from shardmark.hf import tree
 from shardmark.hf.in_turns import avoid_threads
 from shardmark.hf.tree import Step
 from shardmark.order.seeds import digest
+from shardmark.storage.archives import read_members
+from shardmark.storage.relay import Redirect
 
 _RELAYED = ("Arrow", "Csv", "Json", "Parquet", "Text", "Xml")  # builders whose rows do not hold their file's URL
 _SETTINGS = ("n", "num_times", "buffer_size", "step", "offset", "probabilities", "stopping_strategy", "column_names")
@@ -38,6 +42,7 @@ class StreamShards:
         self.pure = is_leaf and bool(tree.builder_of(step))
         self.locations = [location for leaf in leaves for location in tree.locations_of(leaf)]
 
+    @tree.relying_on_private_names()
     def open(self, shard: int, redirect: Redirect, by_location: bool) -> Iterator[Any]:
         step = tree.unshuffled(self._step) if by_location else self._step
         step = step.shard_data_sources(self.count, shard) if self.count > 1 else step
@@ -50,17 +55,32 @@ class StreamShards:
 def _redirected(redirect: Redirect, leaf: Step) -> dict[str, Any]:
     """A leaf's arguments, with its files read through our retries."""
     key, entries = tree.file_entries(leaf)
-    if not key or tree.format_of(tree.builder_of(leaf)) not in _RELAYED:
+    format, locations = tree.format_of(tree.builder_of(leaf)), tree.locations_of(leaf)
+    if format == "WebDataset" and key and not any(location.chain for location in locations):
+        return {**leaf.kwargs, "tar_iterators": [_members_at(redirect(each, None)) for each in locations]}
+    if not key or format not in _RELAYED:
         return dict(leaf.kwargs)
     relayed = []
-    for entry, location in zip(entries, tree.locations_of(leaf)):
-        chain, _ = tree.split_entry(entry)
-        url = chain + redirect(location.url)
-        if location.codec == "zip":  # a folder, which datasets walks
-            relayed.append(type(entry).from_urlpaths(url))
+    for entry, location in zip(entries, locations):
+        if not location.protocol and not location.chain:  # datasets opens a local file best itself
+            relayed.append(entry)
+            continue
+        if isinstance(entry, str):
+            relayed.append(redirect(location, format))
+        elif location.codec in ("zip", "part"):  # it may be a folder, which datasets walks
+            members = type(entry).from_urlpaths(redirect(location, None))
+            chains = [f"{member.rpartition('::')[0]}::" for member in members]
+            relayed.append([redirect(replace(location, chain=chain), format) for chain in chains])
         else:
-            relayed.append(url if isinstance(entry, str) else [url])
+            relayed.append([redirect(location, format)])
     return {**leaf.kwargs, key: relayed}
+
+
+def _members_at(url: str) -> Iterator[tuple[str, io.BytesIO]]:
+    """datasets' own reader takes a cut or damaged archive for a shorter one."""
+    with fsspec.open(url, "rb") as raw:
+        for member in read_members(raw):
+            yield member.name, io.BytesIO(member.data)
 
 
 def _label(steps: list[Step], formats: list[str]) -> str:
@@ -77,6 +97,8 @@ def _label(steps: list[Step], formats: list[str]) -> str:
 def _options(leaves: list[Step]) -> dict[str, str]:
     """The options of ``load_dataset`` that are not at their defaults, so that a new option in datasets is no change."""
     options = {}
+    if members := [each.chain for leaf in leaves for each in tree.locations_of(leaf) if each.codec == "part"]:
+        options[f"{DIGEST_OF}members"] = digest(members)
     builders = dict.fromkeys(filter(None, map(tree.builder_of, leaves)))
     for number, builder in enumerate(builders):
         for name, value in options_of(as_condition(getattr(builder.config, "filters", None))).items():
@@ -108,6 +130,13 @@ class LeafBuilder:
     def __init__(self, leaf: Step) -> None:
         self._leaf = leaf
         self._builder = tree.builder_of(leaf)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether this release of datasets still has those parts."""
+        reads_tables = hasattr(self._leaf, "generate_tables_fn")
+        names = ("_cast_table", "_generate_tables") if reads_tables else ("_generate_examples",)
+        return all(hasattr(self._builder, name) for name in names)
 
     def cast(self, table: pa.Table) -> pa.Table:
         return self._builder._cast_table(table)

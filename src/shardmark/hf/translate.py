@@ -15,6 +15,7 @@ from datasets.utils.sharding import _merge_gen_kwargs
 from shardmark.formats.fallback import FallbackReader
 from shardmark.formats.reader import Readers
 from shardmark.hf import tree
+from shardmark.hf.decoding import DecodeInThreads
 from shardmark.hf.first_rows import FirstRows, can_number
 from shardmark.hf.formats import readers_for
 from shardmark.hf.shards import StreamShards
@@ -42,6 +43,7 @@ _ROW_BY_ROW = (*tree.INVISIBLE, "Formatted", "SelectColumns", "Mapped", "Filtere
 _RANDOM = ("BufferShuffled", "RandomlyCycling", "InterleavedShards")  # we give their rows in another order
 
 
+@tree.relying_on_private_names()
 def translate(
     stream: IterableDataset,
     policy: FaultPolicy,
@@ -213,8 +215,8 @@ def _function_stage(step: Step, parent: AnyNode) -> AnyNode:
         return columns.remove(parent, step.remove_columns or [])
     if own_name == "_rename_columns_fn":
         return columns.rename(parent, function.keywords["column_mapping"])
-    if own_name == "_apply_async":  # decode(), whose threads do not survive a fork
-        function = function.args[1]
+    if own_name == "_apply_async":
+        function = DecodeInThreads(step)
     call = Call(
         function,
         filters=filters,
@@ -256,7 +258,7 @@ def _with_sorted_files(leaf: Step) -> Step:
     _, entries = tree.file_entries(leaf)
     if not entries:
         return leaf
-    return _with_files(leaf, sorted(range(len(entries)), key=lambda index: tree.split_entry(entries[index])[1]))
+    return _with_files(leaf, sorted(range(len(entries)), key=lambda index: tree.split_entry(entries[index])[::-1]))
 
 
 def _first_url(part: Step) -> str:

@@ -6,8 +6,10 @@ The names here are datasets' private ones. The tests run on its oldest and its n
 import copy
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, SupportsInt
 
+import datasets
 import numpy as np
 from datasets import DownloadConfig, IterableDataset
 from datasets.utils.file_utils import _prepare_path_and_storage_options
@@ -24,6 +26,17 @@ INVISIBLE = ("RebatchedArrow", "InterleavedShards")  # they change how rows trav
 _FILE_LISTS = ("files_iterables", "files", "tar_paths")
 
 
+@contextmanager
+def relying_on_private_names() -> Iterator[None]:
+    try:
+        yield
+    except AttributeError as error:
+        raise RuntimeError(
+            f"datasets {datasets.__version__} builds its streams in a way that shardmark does not know: {error}. "
+            "Upgrade shardmark, or install an older datasets."
+        ) from error
+
+
 def top_step(stream: IterableDataset) -> Step:
     """The tree as one process would iterate it in its first epoch."""
     plain = object.__new__(type(stream))  # ``copy.copy`` would share the stream's attributes with it
@@ -34,6 +47,7 @@ def top_step(stream: IterableDataset) -> Step:
     return plain._prepare_ex_iterable_for_iteration()
 
 
+@relying_on_private_names()
 def node_split(stream: IterableDataset) -> tuple[int, int] | None:
     """The rank and world size given to ``split_dataset_by_node``. We do that split, and datasets does not."""
     return stream._distributed and (stream._distributed.rank, stream._distributed.world_size)
@@ -89,12 +103,20 @@ def before_shuffle(leaf: Step, shuffle: Step) -> Step:
     return with_arguments(leaf, lambda _: leaf.kwargs | restored)
 
 
+@relying_on_private_names()
 def epoch_of(stream: IterableDataset) -> SupportsInt:
     """The tensor that the stream's ``set_epoch`` writes into."""
     epoch: SupportsInt = stream._epoch
     return epoch
 
 
+def reduce_stream(stream: IterableDataset) -> Any:
+    """What ``__reduce__`` would give, less its hold on all the process's Hub file systems and their tokens."""
+    attributes = {name: value for name, value in vars(stream).items() if not name.endswith("hffs_cache")}
+    return object.__new__, (type(stream),), attributes
+
+
+@relying_on_private_names()
 def has_loaded_state(stream: IterableDataset) -> bool:
     return bool(stream._starting_state_dict)
 
@@ -132,6 +154,8 @@ def format_of(builder: Any) -> str:
         is_packaged = base.__module__.startswith("datasets.packaged_modules.")
         if is_packaged and hasattr(sys.modules[base.__module__], base.__name__):
             return base.__name__
+        if any(name.startswith("_generate_") for name in vars(base)):  # a builder of the user's, with rows of its own
+            break
     return ""
 
 
@@ -168,7 +192,7 @@ def locations_of(leaf: Step) -> list[Location]:
     locations = []
     for chain, url in map(split_entry, file_entries(leaf)[1]):
         url, options = _prepare_path_and_storage_options(url, config) if "://" in url else (url, {})
-        locations.append(Location(url, options, codec=chain.partition("://")[0]))
+        locations.append(Location(url, options, chain))
     return locations
 
 

@@ -13,7 +13,7 @@ import torch
 from shardmark.checkpoint.fingerprint import DIGEST_OF
 from shardmark.loader import own_state
 from shardmark.order.seeds import digest
-from shardmark.pipeline.forking import in_a_fork
+from shardmark.pipeline.forking import on_a_copy
 from shardmark.pipeline.seeding import seeded
 from shardmark.pipeline.signature import sign
 
@@ -104,17 +104,17 @@ class Sampled(NamedTuple):
 
 
 def sample(dataset: Any) -> Sampled:
-    """Items are loaded in a fork, since a dataset may count its calls, or open files that workers must not inherit."""
+    """Items are loaded from a copy, since a dataset may count its calls, or open files that no worker may inherit."""
     tables = describe_tables(dataset)
 
-    def sign_items() -> str | None:
+    def sign_items(dataset: Any) -> str | None:
         with seeded(0):
             return sign([dataset[index] for index in _spread(dataset, _SAMPLED_ITEMS)])
 
     first = again = None
     if type(dataset) not in _TABLES:
         with suppress(Exception):  # as when it needs a worker, or has keys that are no numbers
-            first, again = in_a_fork(lambda: (sign_items(), sign_items()))
+            first, again = on_a_copy(lambda each: (sign_items(each), sign_items(each)), dataset)
     return Sampled(count(dataset), digest(tables) if tables else "", first, first is not None and first == again)
 
 

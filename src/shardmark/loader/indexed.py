@@ -28,7 +28,7 @@ from shardmark.loader.draws import OWNERS, Draws, SamplerCursor, first_cursor
 from shardmark.loader.fetch import Fetch, Fetched, FetchJob
 from shardmark.order.sequence import Piece
 from shardmark.order.topology import batches_in_order
-from shardmark.pipeline.forking import in_a_fork
+from shardmark.pipeline.forking import on_a_copy
 from shardmark.pipeline.seeding import seeded
 from shardmark.pipeline.signature import sign
 from shardmark.planning.change import NO_CHANGE, ChangeReport
@@ -151,15 +151,15 @@ class IndexedAdapter(LoaderAdapter):
         return not are_copies
 
     def _sign_draws(self, epoch: int) -> str:
-        """A sampler may be what gives each rank its part. It runs in a fork, since it may remember its draws."""
+        """A sampler may be what gives each rank its part. A copy of it runs, since it may remember its draws."""
 
-        def first_draws() -> str | None:
-            return sign(Draws(self._sampler, self.settings.seeds.sampler, epoch, lambda _: None).take(_COMPARED_DRAWS))
+        def first_draws(sampler: Any) -> str | None:
+            return sign(Draws(sampler, self.settings.seeds.sampler, epoch, lambda _: None).take(_COMPARED_DRAWS))
 
         signature = None
         if type(self._sampler) not in (SequentialSampler, RandomSampler):
             with suppress(Exception):  # the run itself will say so, if it fails there too
-                signature = in_a_fork(first_draws)
+                signature = on_a_copy(first_draws, self._sampler)
         return f"{_size(self._sampler)} {signature}"
 
     def adopt(self, saved: State, fresh: State) -> None:

@@ -109,7 +109,7 @@ class SeedFinder:
     def _hears_first_process(self, rank: DataRank) -> bool:
         """Not if it is told that it is the only rank: it may then be alone, or be one of several replicas."""
         has_only_replicas = rank.world_size == 1 and not self._is_told_rank
-        return first_seeds.count_processes() > 1 and (rank.group is not None or has_only_replicas)
+        return first_seeds.can_be_reached() and (rank.group is not None or has_only_replicas)
 
 
 def _can_agree(rank: DataRank) -> bool:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from multiprocessing import get_context
 from typing import Any
@@ -16,13 +17,15 @@ from shardmark.loader.first_rows import pickers_of, sign_first_rows
 from shardmark.loader.recipe_adapter import RecipeAdapter
 from shardmark.order.sequence import PieceQueue, walk
 from shardmark.order.topology import Topology, divisors
+from shardmark.pipeline.forking import can_fork, copy_with_same_models
 from shardmark.planning.change import ChangeReport, in_new_runs
 from shardmark.planning.resuming import resume_changed
 from shardmark.planning.shapes import may_give_other_rows
 from shardmark.reports import explain
 from shardmark.runtime.adapter import Gather, Iteration, Step
 from shardmark.runtime.delivery import Delivery, Ending
-from shardmark.runtime.jobs import Executor
+from shardmark.runtime.handover import Receiver
+from shardmark.runtime.jobs import Executor, InlineExecutor
 from shardmark.runtime.notices import Reports
 from shardmark.runtime.recipe import Recipe
 from shardmark.runtime.runs import RunBuffer
@@ -38,6 +41,8 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
         """Functions run in a copy of this process, or one that remembers rows would take them for delivered."""
         if not self.recipe.root.runs_user_code():
             return super().peek_executor(state, reports)
+        if not can_fork() and not self.settings.num_workers:
+            return InlineExecutor(copy_with_same_models(self.work))
         context = self.settings.multiprocessing_context if self.settings.num_workers else get_context("fork")
         init = self.settings.worker_init_fn if self.settings.num_workers else None
         self._copy_for_peek = WorkerPool.of(
@@ -166,8 +171,9 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
         may_share_out = topology.world_size > 1 and (has_last_step or not topology.divides)
         policies = self.recipe.policies
         runs = RunBuffer(iteration.executor, state, counts, iteration.reports, policies, collates, may_share_out)
-        steps = Delivery(iteration, runs, topology, rank, self.settings).steps(self._ending(has_peers))
-        yield from self._length.checked(steps, self.recipe, state, iteration.reports) if self._length else steps
+        with closing(Receiver(state, self.work, policies, iteration.reports)) as receiver:
+            steps = Delivery(iteration, runs, topology, rank, self.settings, receiver).steps(self._ending(has_peers))
+            yield from self._length.checked(steps, self.recipe, state, iteration.reports) if self._length else steps
 
         faults = (totals.faults for cursor in iteration.last_cursors.values() for totals in cursor.totals.values())
         if not any(state.ends.values()) and any(faults) and not state.last_change:  # which numbers the samples anew

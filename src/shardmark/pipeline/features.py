@@ -95,7 +95,7 @@ class Caster:
             values = _as_json_text(feature, values)
         values = _ready_to_cast(values, arrow_type)
         if name in self._unknown:
-            return values
+            return [_with_all_fields(value, arrow_type) for value in values]
         if fitting is str:
             values = [ujson_dumps(value) if isinstance(value, dict) else value for value in values]
         try:
@@ -123,6 +123,16 @@ def _is_unknown(arrow_type: pa.DataType) -> bool:
     Later rows may hold real values there, which a cast to null would refuse. So such a column is not cast.
     """
     return any(map(pa.types.is_null, types_within(arrow_type)))
+
+
+def _with_all_fields(value: Any, arrow_type: pa.DataType) -> Any:
+    """What a cast would do to the fields that a value lacks, at any depth."""
+    if isinstance(value, dict) and pa.types.is_struct(arrow_type):
+        declared = {field.name: _with_all_fields(value.get(field.name), field.type) for field in arrow_type}
+        return declared | {name: item for name, item in value.items() if name not in declared}
+    if isinstance(value, list) and (pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type)):
+        return [_with_all_fields(item, arrow_type.value_type) for item in value]
+    return value
 
 
 def _holds_json(arrow_type: pa.DataType) -> bool:

@@ -5,7 +5,9 @@ import io
 import os
 import pickle
 import signal
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import BinaryIO, NoReturn, TypeVar
 
 import cloudpickle
@@ -13,7 +15,13 @@ import torch
 
 from shardmark.errors import portable
 
+A = TypeVar("A")
 T = TypeVar("T")
+
+
+def can_fork() -> bool:
+    """Windows has no forks, and on macOS the system's own libraries can crash in one."""
+    return hasattr(os, "fork") and sys.platform != "darwin"
 
 
 def needs_this_process(error: Exception) -> bool:
@@ -44,7 +52,18 @@ def copy_with_same_models(value: T) -> T:
     return twin
 
 
-def in_a_fork(function: Callable[[], T]) -> T:
+def on_a_copy(function: Callable[[A], T], argument: A) -> T:
+    """Call a function in such a way that no code of the user's within its argument can remember that."""
+    try:
+        if can_fork():
+            return _in_a_fork(partial(function, argument))
+    except Exception as error:
+        if not needs_this_process(error):
+            raise
+    return function(copy_with_same_models(argument))
+
+
+def _in_a_fork(function: Callable[[], T]) -> T:
     """The function's result, which must pickle, or its exception. It must start any threads that it needs itself."""
     reading, writing = os.pipe()
     with open(reading, "rb") as answer:

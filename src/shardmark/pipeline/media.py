@@ -1,14 +1,16 @@
-"""Lets audio and video travel between processes.
+"""Lets audio, video and PDF files travel between a rank and its workers.
 
-datasets decodes them to torchcodec's decoders, which cannot be pickled. So we send the encoded bytes and the feature,
-and the other process opens a new decoder from those.
+datasets decodes them to objects that cannot be pickled. So we send the encoded bytes and the feature, and the other
+process decodes them again.
 """
 
+import struct
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from datasets import Audio, Video
+from datasets import Audio, Pdf, Video
 
 from shardmark.pipeline.nested import features_within
 
@@ -32,9 +34,36 @@ def remember_features(value: Any, feature: Any, tokens: Any) -> None:
 
 def reduce_decoder(value: Any) -> Any:
     """What ``__reduce__`` would give for a decoder: a function and the arguments that open it again. Otherwise None."""
-    if not _is_decoder(value) or not hasattr(value, "made_by"):
+    pdfs: Any = sys.modules.get("pdfplumber")
+    if isinstance(value, getattr(pdfs, "PDF", ())):
+        return _open_decoder, ({"bytes": _bytes_of_pdf(value), "path": None}, Pdf(), None)
+    if not _is_decoder(value):
         return None
-    return _open_decoder, (value._hf_encoded, *value.made_by)
+    if hasattr(value, "made_by"):
+        return _open_decoder, (value._hf_encoded, *value.made_by)
+    if hasattr(value, "get_all_samples"):  # a function of the user's has opened it, and its file is out of reach
+        return _open_decoder, ({"bytes": _as_wave(value.get_all_samples()), "path": None}, Audio(), None)
+    raise TypeError(
+        "A video decoder that a function of yours has opened cannot leave its worker. "
+        "Return the file's bytes or path, with features= that make it a Video, or return frames."
+    )
+
+
+def _bytes_of_pdf(pdf: Any) -> bytes:
+    if pdf.stream.closed:
+        return Path(pdf.path).read_bytes()
+    pdf.stream.seek(0)
+    return bytes(pdf.stream.read())
+
+
+def _as_wave(samples: Any) -> bytes:
+    """A WAVE file of 32-bit floats, which are what a decoder gives."""
+    channels, data = len(samples.data), samples.data.T.contiguous().numpy().astype("<f4").tobytes()
+    layout = struct.pack(
+        "<IHHIIHH", 16, 3, channels, samples.sample_rate, 4 * channels * samples.sample_rate, 4 * channels, 32
+    )
+    body = b"WAVEfmt " + layout + b"data" + struct.pack("<I", len(data)) + data
+    return b"RIFF" + struct.pack("<I", len(body)) + bytes(body)
 
 
 def _is_decoder(value: Any) -> bool:

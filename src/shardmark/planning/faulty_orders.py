@@ -139,3 +139,17 @@ def _identity(node: NodePlan) -> Hashable:
     """It is equal for the records of one node in two plans, even if one has lost a ``skip`` below it."""
     stages_below = sum(not _is_slice(stage) for stage in find(node, StagePlan))
     return type(node), getattr(node, "label", ""), _branches(node), stages_below
+
+
+def has_read_other_members(saved: State, planner: Planner) -> bool:
+    """Format 2 read all of a zip archive for each member that was asked for. No cursor of that is of any use."""
+    assert saved.old_plan
+    locations = (each for _, source in planner.builder.sources for each in source.described.listing.locations)
+    if not any(each.codec == "part" and each.chain.startswith("zip://") for each in locations):
+        return False
+    if saved.position:
+        warn(
+            "The state was saved by a release that could read other members of an archive than those that you named, "
+            f"a test split among them. The epoch starts again, and up to {saved.position:,} samples come twice."
+        )
+    return True

@@ -11,7 +11,12 @@ from shardmark.checkpoint.state import State
 from shardmark.errors import StateMismatchError, warn
 from shardmark.planning import migration, weights
 from shardmark.planning.change import NO_CHANGE, Change, ChangeReport
-from shardmark.planning.faulty_orders import Faults, warn_of_marked_padding, with_retiring_sources
+from shardmark.planning.faulty_orders import (
+    Faults,
+    has_read_other_members,
+    warn_of_marked_padding,
+    with_retiring_sources,
+)
 from shardmark.planning.order1 import alone
 from shardmark.planning.order1 import migration as order1
 from shardmark.planning.order1.recipe import has_begun
@@ -75,6 +80,10 @@ def _bring_up_to_date(saved: State, fresh: State, planner: Planner) -> list[Leve
     saved.plan = replace(saved.plan, seeds=fresh.plan.seeds)
     if saved.old_plan is None:
         migration.complete_plan(saved, fresh, planner)
+        return None
+    if has_read_other_members(saved, planner):
+        for name in State.__struct_fields__:
+            setattr(saved, name, getattr(fresh.at_start(saved.epoch), name))
         return None
     warn_of_marked_padding(saved)
     repeated_too_often = with_retiring_sources(saved, fresh).fingerprint != saved.fingerprint

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar
 
 from shardmark.pipeline.context import ProcessContext
-from shardmark.pipeline.forking import copy_with_same_models, in_a_fork, needs_this_process
+from shardmark.pipeline.forking import on_a_copy
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
 from shardmark.pipeline.stream import RowStream
@@ -17,18 +16,8 @@ T = TypeVar("T")
 
 
 def unnoticed(node: AnyNode, function: Callable[[A], T], argument: A) -> T:
-    """Call a function that opens a node, in such a way that no code of the user's can remember it.
-
-    The function must get at the node through its argument.
-    """
-    if not node.runs_user_code():
-        return function(argument)
-    try:
-        return in_a_fork(partial(function, argument))
-    except Exception as error:
-        if not needs_this_process(error):
-            raise
-    return function(copy_with_same_models(argument))
+    """Call a function that opens a node, which it must get at through its argument."""
+    return on_a_copy(function, argument) if node.runs_user_code() else function(argument)
 
 
 def read_on_trial(node: AnyNode, lane: Lane, read: Callable[[RowStream], T]) -> T:

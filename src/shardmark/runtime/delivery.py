@@ -8,12 +8,13 @@ from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardmark.order.sequence import Piece, PieceQueue, count_samples, walk
 from shardmark.order.topology import Topology
 from shardmark.pipeline.origins import Tag
 from shardmark.runtime.adapter import Iteration, Settings, Step
+from shardmark.runtime.handover import Part, Receiver, pack, part_of
 from shardmark.runtime.runs import RunBuffer
 
 STEPS_AHEAD = 3
@@ -27,13 +28,6 @@ class Ending(Enum):
     VOTING = auto()  # the lane's owner says so
 
 
-class _Part(NamedTuple):
-    """The samples of a piece."""
-
-    samples: list[Any]
-    tags: list[Tag]
-
-
 @dataclass
 class _PlannedStep:
     position: int
@@ -41,7 +35,8 @@ class _PlannedStep:
     samples: int
     own: list[Piece]
     to_give: dict[int, list[Piece]]  # by receiver, until they are sent
-    received: dict[Piece, _Part] = field(default_factory=dict)
+    messages: dict[int, bytes] = field(default_factory=dict)  # by sender
+    received: dict[Piece, Part] = field(default_factory=dict)
 
 
 class Plan:
@@ -58,13 +53,20 @@ class Delivery:
     """``runs`` must hold the lanes that ``rank`` reads, from the state's known position on."""
 
     def __init__(
-        self, iteration: Iteration, runs: RunBuffer, topology: Topology, rank: int, settings: Settings
+        self,
+        iteration: Iteration,
+        runs: RunBuffer,
+        topology: Topology,
+        rank: int,
+        settings: Settings,
+        receiver: Receiver | None = None,
     ) -> None:
         self._iteration = iteration
         self._state = iteration.state
         self._runs = runs
         self._topology = topology
         self._rank = rank
+        self._receiver = receiver
         self._settings = settings
         self._coordinator = iteration.coordinator if topology.hands_over else None
         if self._coordinator is None or iteration.plan is None:
@@ -142,21 +144,18 @@ class Delivery:
     def _give(self, step: _PlannedStep) -> None:
         for receiver in list(step.to_give):
             assert self._coordinator
-            parts = {piece: self._own_part(piece) for piece in step.to_give[receiver]}
-            self._coordinator.give(receiver, step.position, parts)
+            self._coordinator.give(receiver, step.position, pack(self._runs, step.to_give[receiver]))
             del step.to_give[receiver]
 
-    def _own_part(self, piece: Piece) -> _Part:
-        run = self._runs.holding(piece)
-        within = slice(piece.start - run.start, piece.stop - run.start)
-        return _Part(run.samples()[within], run.tags[within])
-
-    def _part(self, step: _PlannedStep, piece: Piece) -> _Part:
+    def _part(self, step: _PlannedStep, piece: Piece) -> Part:
         if piece.lane in self._runs:
-            return self._own_part(piece)
+            return part_of(self._runs, piece)
         if piece not in step.received:
-            assert self._coordinator
-            step.received |= self._coordinator.receive(self._topology.owner(piece.lane), step.position)
+            assert self._coordinator and self._receiver
+            sender = self._topology.owner(piece.lane)
+            if sender not in step.messages:  # which is kept, since unpacking may fail and be tried again
+                step.messages[sender] = self._coordinator.receive(sender, step.position)
+            step.received |= self._receiver.unpack(step.messages[sender])
         return step.received[piece]
 
     def _assemble(self, step: _PlannedStep) -> tuple[Any, list[Tag]]:

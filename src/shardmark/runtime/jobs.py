@@ -44,6 +44,10 @@ class Run(NamedTuple):
     def stop(self) -> int:
         return self.start + self.size
 
+    @property
+    def has_samples(self) -> bool:
+        return not self.is_collated or self.pickled_samples is not None
+
     def samples(self) -> list[Any]:
         if not self.is_collated:
             return list(self.payload)

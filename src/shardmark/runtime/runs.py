@@ -93,6 +93,14 @@ class RunBuffer:
             raise _ends_early(piece.lane, piece.stop)
         return run
 
+    def delivered_cursor(self, lane: int) -> LaneCursor:
+        """One that lies in front of all the lane's samples that are still to be delivered."""
+        return self._delivered.get(lane) or LaneCursor()
+
+    def forget_before(self, piece: Piece) -> None:
+        """For a lane whose runs are another rank's to count."""
+        self._waiting = {key: run for key, run in self._waiting.items() if run.stop > piece.start}
+
     def finish(self, lanes: Iterable[int]) -> dict[int, LaneCursor]:
         """At the end of the order: the last cursors, which count what was skipped after a lane's last sample."""
         for lane in lanes:
@@ -138,7 +146,7 @@ class RunBuffer:
 
     def _within(self, run: Run, piece: Piece) -> LaneCursor:
         """No bookmark points into a run. So the cursor in front of it gets a check of the samples that are out."""
-        cursor = self._delivered.get(run.lane) or LaneCursor()
+        cursor = self.delivered_cursor(run.lane)
         samples, check = cursor.beyond
         if cursor.count + samples != piece.start:  # after a seek, or from an old cursor of another rank
             return cursor

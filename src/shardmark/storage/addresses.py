@@ -4,7 +4,6 @@ The addresses are secrets. They stay in memory, and a pickled book is empty.
 """
 
 import atexit
-import fcntl
 import hashlib
 import mmap
 import os
@@ -37,12 +36,18 @@ class AddressBook:
     def __reduce__(self) -> Any:
         return AddressBook, ()
 
-    def get(self, url: str, ask: Callable[[], str], expired: str = "") -> str:
-        """The address of a URL, other than one that has ``expired``."""
-        if (address := self._own.get(url, expired)) != expired:
+    def distrust(self, url: str, address: str) -> None:
+        """The next ``get`` asks anew, unless somebody else already has."""
+        self._own.pop(url, None)
+        with _alone_at(_slot_start(url)):
+            if self._read(url) == address:
+                self._write(url, "")
+
+    def get(self, url: str, ask: Callable[[], str]) -> str:
+        if address := self._own.get(url, ""):
             return address
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while (address := self._read_or_claim(url, expired)) == _ASKING and time.monotonic() < deadline:
+        while (address := self._read_or_claim(url)) == _ASKING and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         if address in ("", _ASKING):
             address = ""
@@ -56,11 +61,10 @@ class AddressBook:
         self._own[url] = address
         return address
 
-    def _read_or_claim(self, url: str, expired: str) -> str:
+    def _read_or_claim(self, url: str) -> str:
         """Empty if the caller is to ask, which the slot then tells all others."""
         with _alone_at(_slot_start(url)):
-            address = self._read(url)
-            if address not in ("", expired):
+            if address := self._read(url):
                 return address
             self._write(url, _ASKING)
             return ""
@@ -88,13 +92,19 @@ def _lock_file() -> IO[bytes]:
 def _alone_at(start: int) -> Iterator[None]:
     """Lock a slot against threads and forks. The system frees such a lock when its holder is killed."""
     with _THREAD_LOCKS.setdefault(os.getpid(), threading.Lock()):
-        with suppress(OSError):  # without locks, an address is now and then asked for twice
-            fcntl.lockf(_lock_file(), fcntl.LOCK_EX, 1, start)
+        _lock_against_forks(start, is_taken=True)
         try:
             yield
         finally:
-            with suppress(OSError):
-                fcntl.lockf(_lock_file(), fcntl.LOCK_UN, 1, start)
+            _lock_against_forks(start, is_taken=False)
+
+
+def _lock_against_forks(start: int, is_taken: bool) -> None:
+    """Without locks, an address is now and then asked for twice. Windows lacks the module, and has no forks either."""
+    with suppress(ImportError, OSError):
+        import fcntl
+
+        fcntl.lockf(_lock_file(), fcntl.LOCK_EX if is_taken else fcntl.LOCK_UN, 1, start)
 
 
 def _check(url: str, address: bytes) -> bytes:

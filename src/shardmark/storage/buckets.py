@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -52,6 +53,13 @@ class BucketStore(Store):
 
 
 class S3Store(BucketStore):
+    def look_up(self, locations: Sequence[Location], retrier: Retrier) -> list[File]:
+        """Under KMS or a key of the user's, an ETag only looks like an MD5. No listing tells, so one file must."""
+        files = super().look_up(locations, retrier)
+        if not retrier.call(files[0].name, partial(_has_own_key, files[0])):
+            return files
+        return [replace(file, content_id="") for file in files]
+
     def request(self, file: File, start: int, stop: int, retrier: Retrier) -> Iterator[bytes]:
         """The answer itself names its version, which saves the second request."""
         filesystem, path = _open_store(file)
@@ -62,6 +70,13 @@ class S3Store(BucketStore):
         if _version(reply).strip('"') != file.version.strip('"'):
             raise changed(file)
         yield data
+
+
+def _has_own_key(file: File) -> bool:
+    filesystem, path = _open_store(file)
+    bucket, key, _ = filesystem.split_path(path)
+    head = filesystem.call_s3("head_object", filesystem.kwargs, Bucket=bucket, Key=key, **filesystem.req_kw)
+    return head.get("ServerSideEncryption", "").startswith("aws:kms") or "SSECustomerAlgorithm" in head
 
 
 def _open_store(location: Location) -> Any:

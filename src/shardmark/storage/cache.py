@@ -1,16 +1,17 @@
 """Fetched bytes on a local disk, shared by all processes that name the folder.
 
 An entry is one fetched range as a plain file, whose name holds its offsets and its checksum. Nothing here can fail a
-read: whatever is missing, damaged or cannot be written costs a fetch.
+read: whatever is missing, damaged or cannot be written costs a fetch. No process ever waits for another.
 """
 
-import fcntl
 import hashlib
 import os
 import re
+import stat
+import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,9 @@ _STRETCH_BYTES = 64 << 20  # of a file share a folder, so that looking through o
 _DISK_BLOCK = 4096
 _KEPT_SHARE = 0.9  # of the limit, after making room
 _ENTRY_NAME = re.compile(r"(\d+)-(\d+)-([0-9a-f]{8})")
+_HEX_NAME = re.compile(r"[0-9a-f]{32}")  # of a folder, or of an entry that is being written
+_NO_LINK = getattr(os, "O_NOFOLLOW", 0)
+_THREAD_LOCKS: dict[int, threading.Lock] = {}  # by process, since a fork may inherit one that is taken
 
 
 class Held(NamedTuple):
@@ -51,7 +55,7 @@ class DiskCache:
         stop = min(stop, _end_of_stretch(start))
         names = []
         with suppress(OSError):
-            names = os.listdir(folder)
+            names = os.listdir(folder) if _is_own_folder(self._root) and _is_own_folder(folder) else []
         for entry in filter(None, map(_ENTRY_NAME.fullmatch, names)):
             first, last = int(entry[1]), int(entry[2])
             if first <= start < last and (data := _read_entry(folder, entry[0], first)):
@@ -84,47 +88,38 @@ class DiskCache:
             return
         draft = folder / uuid.uuid4().hex
         try:
-            with self._lock() as counter:
-                self._reserve(counter, _on_disk(len(data)))
-                folder.mkdir(exist_ok=True)
-                with draft.open("wb") as empty:  # at its full size, so that whoever makes room counts it
-                    empty.truncate(len(data))
-            with suppress(FileNotFoundError):  # it was removed to make room
-                with draft.open("r+b") as entry:
-                    entry.write(data)
-                draft.rename(folder / _entry_name(folder, start, data))
+            _make_private(self._root)
+            with _THREAD_LOCKS.setdefault(os.getpid(), threading.Lock()):
+                self._reserve(_on_disk(len(data)))
+                _make_private(folder)
+                entry = open(draft, "xb", opener=_open_privately)  # noqa: SIM115
+                entry.truncate(len(data))  # at its full size, so that whoever makes room counts it
+            with entry:
+                entry.write(data)
+            draft.rename(folder / _entry_name(folder, start, data))
+        except FileNotFoundError:  # it was removed to make room
+            pass
         finally:
             draft.unlink(missing_ok=True)
 
-    @contextmanager
-    def _lock(self) -> Iterator[int]:
-        """Gives the descriptor of the file that counts the bytes in use. A kill releases the lock."""
-        self._root.mkdir(parents=True, exist_ok=True)
-        counter = os.open(self._root / "bytes", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(counter, fcntl.LOCK_EX)
-            yield counter
-        finally:
-            fcntl.flock(counter, fcntl.LOCK_UN)  # closing is not enough if a fork has inherited the descriptor
-            os.close(counter)
+    def _reserve(self, size: int) -> None:
+        """The length of one file counts the disk blocks in use, since processes can append to it without a lock.
 
-    def _reserve(self, counter: int, size: int) -> None:
-        """Bytes are counted before they are written, so a kill leaves the count too high and never too low."""
-        text = os.pread(counter, 20, 0)
-        used = int(text) if len(text) == 20 and text.isdigit() else self._limit
-        if used + size > self._limit:
-            used = self._shrink_to(int(self._limit * _KEPT_SHARE) - size)
-        os.pwrite(counter, b"%020d" % (used + size), 0)
+        They are counted before they are written, so a kill leaves the count too high and not too low.
+        """
+        with open(self._root / "blocks", "ab", buffering=0, opener=_open_privately) as counter:
+            counter.write(bytes(size // _DISK_BLOCK))
+            blocks = counter.tell()
+            if blocks * _DISK_BLOCK > self._limit or blocks == size // _DISK_BLOCK:  # or the count is new
+                used = self._shrink_to(int(self._limit * _KEPT_SHARE) - size) + size
+                added_meanwhile = max(0, os.fstat(counter.fileno()).st_size - blocks)
+                counter.truncate(used // _DISK_BLOCK + added_meanwhile)
 
     def _shrink_to(self, target: int) -> int:
         """Returns the bytes that stay in use."""
-        entries = []
-        for path in self._root.glob("*/*"):
-            with suppress(FileNotFoundError):
-                status = path.lstat()
-                entries.append((status.st_mtime_ns, _on_disk(status.st_size), path))
+        entries = sorted(self._entries())
         used = sum(size for _, size, _ in entries)
-        for _, size, path in sorted(entries):
+        for _, size, path in entries:
             if used <= target:
                 break
             used -= size
@@ -133,12 +128,41 @@ class DiskCache:
                 path.parent.rmdir()
         return used
 
+    def _entries(self) -> Iterator[tuple[int, int, Path]]:
+        """When each was used, its size and its path. Only what we could have written counts, and not behind a link."""
+        for folder in self._root.iterdir():
+            with suppress(FileNotFoundError):
+                is_ours = _HEX_NAME.fullmatch(folder.name) and _is_own_folder(folder)
+                for path in folder.iterdir() if is_ours else ():
+                    with suppress(FileNotFoundError):
+                        status = path.lstat()
+                        if _ENTRY_NAME.fullmatch(path.name) or _HEX_NAME.fullmatch(path.name):
+                            yield status.st_mtime_ns, _on_disk(status.st_size), path
+
+
+def _is_own_folder(path: Path) -> bool:
+    """Not a link, and not another user's, who could read what goes in and choose what comes out."""
+    status = path.lstat()
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == getattr(os, "geteuid", lambda: status.st_uid)()
+
+
+def _make_private(folder: Path) -> None:
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if not _is_own_folder(folder):
+        raise PermissionError(0, "a folder in it is a link, or belongs to another user")
+    with suppress(PermissionError):  # some mounts have no modes
+        folder.chmod(0o700)
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags | _NO_LINK, 0o600)
+
 
 def _read_entry(folder: Path, name: str, start: int) -> bytes:
     """Empty if it is gone or damaged."""
     path = folder / name
     try:
-        data = path.read_bytes()
+        data = path.read_bytes() if stat.S_ISREG(path.lstat().st_mode) else b""
     except OSError:
         return b""
     is_sound = name == _entry_name(folder, start, data)

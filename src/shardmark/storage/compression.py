@@ -1,6 +1,7 @@
 """The decompressors that we run ourselves, by the names that datasets gives them."""
 
 import bz2
+import io
 import lzma
 import sys
 import zlib
@@ -43,10 +44,71 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "xz": lzma.LZMADecompressor,
     "zstd": lambda: zstd.ZstdDecompressor(options=_ANY_WINDOW),
 }
+MAX_ROW_BYTES = 256 << 20
 SAMPLE_BYTES = 1 << 20
 _SAMPLE_STEP = 4 << 10
 _MOST_SAMPLE_OUTPUT = 16 << 20
 _USUAL_RATIO = 3
+
+
+class LineTooLong(Exception):
+    def __init__(self, start: int = 0) -> None:
+        self.start = start  # the byte at which the line begins, if that is known
+
+    def __str__(self) -> str:
+        return f"a line is longer than the limit of {MAX_ROW_BYTES >> 20} MB"
+
+
+def with_limited_lines(stream: Any) -> io.BufferedReader:
+    """The same bytes, or ``LineTooLong`` before another library has gathered such a line in memory."""
+    return io.BufferedReader(_LimitedLines(stream), 1 << 16)
+
+
+class _LimitedLines(io.RawIOBase):
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._open_bytes = 0  # since the last line end
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read(min(len(buffer), SAMPLE_BYTES))
+        last_end = max(data.rfind(b"\n"), data.rfind(b"\r"))
+        self._open_bytes = len(data) - last_end - 1 + (self._open_bytes if last_end < 0 else 0)
+        if self._open_bytes > MAX_ROW_BYTES:
+            raise LineTooLong
+        buffer[: len(data)] = data
+        return len(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return int(self._stream.seek(offset, whence))
+
+    def tell(self) -> int:
+        return int(self._stream.tell())
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+
+class Members:
+    """Decompresses all the members of a file, each up to its checksum, from parts of any size."""
+
+    def __init__(self, codec: str) -> None:
+        self._make = _DECOMPRESSORS[codec]
+        self._current: Any = None  # between members
+
+    def feed(self, data: bytes) -> bytes:
+        plain = []
+        while data := data if self._current else data.lstrip(b"\0"):  # some writers pad a member
+            self._current = self._current or self._make()
+            plain.append(self._current.decompress(data))
+            data, self._current = (self._current.unused_data, None) if self._current.eof else (b"", self._current)
+        return b"".join(plain)
+
+    def check_end(self) -> None:
+        if self._current:
+            raise EOFError("the compressed stream is cut short")
 
 
 def plain_size(file: File, retrier: Retrier) -> int:
@@ -79,8 +141,12 @@ def read_head(file: File, retrier: Retrier, size: int = 4096) -> bytes:
     """The first bytes, decompressed. A corrupt stream gives none, and is left for the reader to report."""
     if not file.codec:
         return read_range(file, 0, size, retrier)
+    return decompress_head(file, OpenStreams().open(file, retrier), size)
+
+
+def decompress_head(file: File, raw: Any, size: int = 4096) -> bytes:
     try:
-        with CODECS[file.codec](OpenStreams().open(file, retrier)) as stream:
+        with CODECS[file.codec](raw) as stream:
             return bytes(stream.read(size))
     except CORRUPT_STREAM:
         return b""

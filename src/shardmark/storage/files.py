@@ -17,6 +17,8 @@ from shardmark.storage.retry import Retrier
 if TYPE_CHECKING:
     from shardmark.storage.cache import DiskCache
 
+_COMPRESSIONS = ("gzip", "bz2", "xz", "zstd", "lz4")
+
 
 @dataclass(frozen=True)
 class Location:
@@ -24,7 +26,17 @@ class Location:
 
     url: str = field(repr=False)
     options: Mapping[str, Any] = field(repr=False, compare=False)  # for fsspec
-    codec: str = ""  # of its compression
+    chain: str = ""  # the links in front of the URL, such as ``gzip://name::``
+
+    @property
+    def codec(self) -> str:
+        """That of a file that is compressed as a whole, "zip" for all of an archive, and "part" for any other chain."""
+        links = self.chain.split("::")[:-1]
+        if not links:
+            return ""
+        protocol, _, member = links[0].partition("://")
+        is_whole = len(links) == 1 and (protocol in _COMPRESSIONS or (protocol, member) == ("zip", ""))
+        return protocol if is_whole else "part"
 
     @property
     def protocol(self) -> str:
@@ -42,7 +54,7 @@ class Location:
         return f"{parts.scheme}://{host}{parts.path}"
 
     def found_in(self, store: "Store", size: int, **details: Any) -> "File":
-        return File(self.url, self.options, self.codec, store=store, size=size, **details)
+        return File(self.url, self.options, self.chain, store=store, size=size, **details)
 
 
 @dataclass(frozen=True, kw_only=True)

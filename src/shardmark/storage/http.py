@@ -1,4 +1,4 @@
-"""Ranged requests over HTTP, with either of the clients that are in use: httpx, or requests."""
+"""Ranged requests over HTTP. The Hub's client is httpx or requests, by its release."""
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager

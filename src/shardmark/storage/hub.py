@@ -1,7 +1,7 @@
 """Files on the Hugging Face Hub, at one commit.
 
 A file's URL leads to the *resolver*, which rations requests. That redirects to a signed address on a CDN, which does
-not, and which answers 403 after about an hour. So a file is resolved once, and again when its address has expired.
+not, and which expires after about an hour. So a file is resolved once, and again after any failure of its address.
 """
 
 import posixpath
@@ -19,7 +19,7 @@ from shardmark.errors import FetchError
 from shardmark.storage import http
 from shardmark.storage.addresses import AddressBook
 from shardmark.storage.files import File, Location, Store, changed
-from shardmark.storage.retry import Retrier, StatusError
+from shardmark.storage.retry import Retrier, StatusError, may_pass
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -59,14 +59,19 @@ class HubStore(Store):
     def request(self, file: File, start: int, stop: int, retrier: Retrier) -> Iterator[bytes]:
         folder = self._folders[posixpath.dirname(file.url)]
         url = f"{folder.url}/{quote(posixpath.basename(file.url))}"
-        address = ""
         for tries_left in range(_NEW_ADDRESSES, -1, -1):
-            address = self._addresses.get(url, partial(_resolve, url, folder, file, retrier), expired=address)
+            address = self._addresses.get(url, partial(_resolve, url, folder, file, retrier))
             headers = http.range_header(start, stop) | _credentials(address, folder)
-            with http.send(get_session(), "GET", address, headers, retrier) as reply:
-                if reply.status != 403 or address == url or not tries_left:
+            try:
+                with http.send(get_session(), "GET", address, headers, retrier) as reply:
                     rest = yield from http.read_body(reply, file, start, stop, retrier)
-                    break
+                break
+            except Exception as error:
+                if address == url or isinstance(error, FetchError):
+                    raise
+                self._addresses.distrust(url, address)  # it may have expired, or the resolver may know another host
+                if may_pass(error) or not tries_left:
+                    raise
         yield rest
 
     def _list_folder(self, member: Location) -> dict[str, Any]:

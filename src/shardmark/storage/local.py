@@ -62,7 +62,11 @@ def _checksum(file: File, samples: int) -> int | None:
     samples = min(samples, 2 + last_start // _SAMPLE_BYTES)
     starts = (last_start * number // (samples - 1) for number in range(samples))
     with suppress(OSError), open(file.url, "rb", buffering=0) as local:  # reading it will name any fault
-        return zlib.crc32(b"".join(os.pread(local.fileno(), _SAMPLE_BYTES, start) for start in starts))
+        checksum = 0
+        for start in starts:
+            local.seek(start)
+            checksum = zlib.crc32(local.read(_SAMPLE_BYTES), checksum)
+        return checksum
     return None
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 
 import tenacity
 
-from shardmark.errors import DataError, FetchError
+from shardmark.errors import DataError, FetchError, printable, summary
 
 T = TypeVar("T")
 log = logging.getLogger("shardmark")
@@ -33,6 +33,7 @@ _PASSING_ERRNOS = {  # of networks, and of the disks that are mounted over them
 _CLIENTS = ("aiobotocore", "aiohttp", "azure", "botocore", "google", "httpcore", "httpx", "requests", "urllib3")
 _TRANSPORT_NAME = re.compile(r"Connect|Timeout|Transport|Protocol|Payload|Incomplete|Stream|Chunked|Service(Req|Res)")
 _LASTING_NAMES = ("OfflineModeIsEnabled", "SSLCertVerificationError", "UnsupportedProtocol", "LocalProtocolError")
+_FAILED_REFRESHES = ("CredentialRetrievalError", "MetadataRetrievalError")  # of botocore's credentials
 
 _backoff = tenacity.wait_random_exponential(multiplier=0.05, max=30)
 
@@ -48,8 +49,9 @@ class Notice(NamedTuple):
 class StatusError(Exception):
     """An HTTP answer that holds no data."""
 
-    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+    def __init__(self, status: int, headers: Mapping[str, str], code: str = "") -> None:
         self.status = status
+        self.code = code  # the store's own name for it
         self.headers = headers
 
 
@@ -66,7 +68,7 @@ class Retrier:
 
     def call(self, file: str, attempt: Callable[[], T]) -> T:
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_may_pass),
+            retry=tenacity.retry_if_exception(may_pass),
             stop=tenacity.stop_after_delay(self.seconds) | tenacity.stop_when_event_set(self.closed),
             wait=self._wait,
             sleep=self.closed.wait,  # type: ignore[arg-type]
@@ -78,14 +80,14 @@ class Retrier:
         except (DataError, MemoryError):
             raise
         except Exception as error:
-            gave_up = f", and still after retry_seconds={self.seconds:g}" if _may_pass(error) else ""
+            gave_up = f", and still after retry_seconds={self.seconds:g}" if may_pass(error) else ""
             # Not chained: a client's own message may hold a signed URL.
             raise FetchError(f"cannot be read: {_explain(error)}{gave_up}", file) from None
 
     def note_retry(self, file: str, error: BaseException, wait: float = 0) -> None:
         self._notices.append(Notice(retries=1))
         level = logging.WARNING if wait > 2 else logging.INFO
-        log.log(level, "%s: %s; retry in %.1f s", file, _explain(error), wait)
+        log.log(level, "%s: %s; retry in %.1f s", printable(file), _explain(error), wait)
 
     def warn(self, message: str) -> None:
         self.tell(Notice(warning=message))
@@ -130,12 +132,14 @@ def _answer(error: BaseException) -> StatusError | None:
     for cause in _causes(error):
         reply = getattr(cause, "response", cause)
         status = getattr(reply, "status_code", None) or getattr(reply, "status", None)
+        code = ""
         if isinstance(reply, dict):  # botocore's
+            code = str(reply.get("Error", {}).get("Code", ""))
             status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
         elif type(cause).__name__ == "HttpError":  # gcsfs's
             status = getattr(cause, "code", None)
         if isinstance(status, int):
-            return StatusError(status, getattr(reply, "headers", None) or {})
+            return StatusError(status, getattr(reply, "headers", None) or {}, code)
     return None
 
 
@@ -144,20 +148,29 @@ def _asked_to_wait(error: BaseException) -> int:
     answer = _answer(error)
     if answer is None:
         return 0
-    if answer.status == 429 and (reset := re.search(r"\bt=(\d+)", answer.headers.get("RateLimit", ""))):
+    limit = answer.headers.get("RateLimit", "")
+    has_quota_left = re.search(r"\br=[1-9]", limit)  # then the wait is for something else, such as a burst
+    if answer.status == 429 and not has_quota_left and (reset := re.search(r"\bt=(\d+)", limit)):
         return int(reset[1])
     after = re.fullmatch(r"\d+", answer.headers.get("Retry-After", ""))
     return int(after[0]) if after else 0
 
 
-def _may_pass(error: BaseException) -> bool:
+def may_pass(error: BaseException) -> bool:
     """Only what is known to pass does. All causes count, since fsspec reports a time-out as a missing file."""
     causes = list(_causes(error))
-    if isinstance(error, DataError) or any(type(cause).__name__ in _LASTING_NAMES for cause in causes):
+    if isinstance(error, DataError) or any(map(_is_lasting, causes)):
         return False
+    if any(type(cause).__name__ in _FAILED_REFRESHES for cause in causes):
+        return True
     if (answer := _answer(error)) and answer.status >= 300:
         return answer.status in (408, 429) or answer.status >= 500
     return any(map(_is_transport_fault, causes))
+
+
+def _is_lasting(error: BaseException) -> bool:
+    """Some clients keep only the text of a bad certificate's error."""
+    return type(error).__name__ in _LASTING_NAMES or "CERTIFICATE_VERIFY_FAILED" in str(error)
 
 
 def _is_transport_fault(error: BaseException) -> bool:
@@ -172,9 +185,9 @@ def _is_transport_fault(error: BaseException) -> bool:
 
 def _explain(error: BaseException) -> str:
     if (answer := _answer(error)) and answer.status >= 300:
-        explanation = _EXPLANATIONS.get(answer.status)
-        return f"HTTP {answer.status}: {explanation}" if explanation else f"HTTP {answer.status}"
-    if isinstance(error, FileNotFoundError | PermissionError) and not _may_pass(error):
+        status = f"HTTP {answer.status} {answer.code[:60]}" if answer.code.isalpha() else f"HTTP {answer.status}"
+        return f"{status}: {_EXPLANATIONS[answer.status]}" if answer.status in _EXPLANATIONS else status
+    if isinstance(error, FileNotFoundError | PermissionError) and not may_pass(error):
         return _EXPLANATIONS[404 if isinstance(error, FileNotFoundError) else 403]
     cause = _root_cause(error) if isinstance(error, FileNotFoundError) else error
-    return re.sub(r"\w+://\S+", "<url>", f"{type(cause).__name__}: {cause}")[:200]
+    return re.sub(r"\w+://\S+", "<url>", summary(cause))[:200]

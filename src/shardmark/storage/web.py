@@ -1,21 +1,19 @@
-"""Files on any web server. The Hub's client stays out of it, since ``HF_HUB_OFFLINE`` would stop that."""
+"""Files on any web server. They are fetched with datasets' own client, which has the user's ``storage_options``."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-import requests
+import aiohttp
+from fsspec.asyn import sync
 from fsspec.core import url_to_fs
-from requests.adapters import HTTPAdapter
 
 from shardmark.errors import FetchError
 from shardmark.storage import http
 from shardmark.storage.files import File, Location, Store, changed
 from shardmark.storage.retry import Retrier
-
-_CONNECTIONS = 64
 
 
 class WebStore(Store):
@@ -24,8 +22,7 @@ class WebStore(Store):
             return list(pool.map(lambda each: retrier.call(each.name, partial(self._ask, each)), locations))
 
     def request(self, file: File, start: int, stop: int, retrier: Retrier) -> Iterator[bytes]:
-        headers = _own_headers(file) | http.range_header(start, stop)
-        with http.send(_session(os.getpid()), "GET", file.url, headers, retrier) as reply:
+        with _get(file, http.range_header(start, stop), retrier) as reply:
             if reply.status < 300 and _differ(file.version, _version(reply.headers)):
                 raise changed(file)
             rest = yield from http.read_body(reply, file, start, stop, retrier)
@@ -39,23 +36,25 @@ class WebStore(Store):
         return location.found_in(self, info["size"], version=_version(info))
 
 
-@cache
-def _session(process_id: int) -> requests.Session:
-    """One for each process, since a fork must not use its parent's connections."""
-    session = requests.Session()
-    for prefix in ("http://", "https://"):
-        session.mount(prefix, HTTPAdapter(pool_maxsize=_CONNECTIONS))
-    return session
+@contextmanager
+def _get(file: File, headers: Mapping[str, str], retrier: Retrier) -> Iterator[http.Reply]:
+    """fsspec's own reads tell no status or headers, so the request goes through its session."""
+    filesystem, url = url_to_fs(file.url, **file.options)
+    options = filesystem.kwargs | {
+        "headers": {**filesystem.kwargs.get("headers", {}), **headers, "Accept-Encoding": "identity"},
+        "timeout": aiohttp.ClientTimeout(sock_connect=retrier.stall_seconds, sock_read=retrier.stall_seconds),
+        "auto_decompress": False,
+    }
 
+    async def begin() -> Any:
+        session = await filesystem.set_session()
+        return await session.get(filesystem.encode_url(url), **options)
 
-def _own_headers(file: File) -> dict[str, str]:
-    """Those that the user gave in ``storage_options``."""
-    options = file.options.get(file.protocol, {})
-    options = options.get("client_kwargs", {}) | options
-    headers = dict(options.get("headers", {}))
-    if options.get("auth"):
-        headers["Authorization"] = options["auth"].encode()
-    return headers
+    reply = sync(filesystem.loop, begin)
+    try:
+        yield http.Reply(reply.status, reply.headers, iter(partial(sync, filesystem.loop, reply.content.readany), b""))
+    finally:
+        filesystem.loop.call_soon_threadsafe(reply.release)
 
 
 def _version(headers: Mapping[str, Any]) -> str:
