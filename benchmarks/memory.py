@@ -4,6 +4,7 @@ python benchmarks/memory.py [--only NAME ...]
 """
 
 import argparse
+import json
 import os
 import re
 import resource
@@ -34,9 +35,15 @@ DATA = ROOT / "org"
 
 def build():
     corpus.build_all(DATA)
+    corpus.build(DATA / "short", count=1_000_000, size=200)
     corpus.build(DATA / "little", count=400, files=2)
     corpus.repeated(DATA / "zstd-x40", DATA / "zstd", 40)
     corpus.repeated(DATA / "wide-x8", corpus.build(DATA / "wide", count=1200, size=200_000, files=1, group=600), 8)
+    corpus.build(DATA / "books", "jsonl", count=640, size=400_000)
+    corpus.repeated(DATA / "books-x16", DATA / "books", 16)
+    (DATA / "one-book").mkdir(exist_ok=True)
+    text = next(corpus.rows(1, 16_000_000))["text"][:8_000_000]
+    (DATA / "one-book" / "part-000.jsonl").write_text(json.dumps({"text": text}) + "\n")
     shapes.build(DATA, "image-shards")
     for name in ("dictionary", "blank", "numbers"):
         (DATA / name).mkdir(exist_ok=True)
@@ -58,11 +65,27 @@ def mixture(name, count, buffer_size=1000, then=lambda source: source):
     return mix(sources, dict.fromkeys(sources, 1))
 
 
-def tokenized():
+def gpt2():
     files = ["tokenizer*.json", "config.json", "vocab.*", "merges.txt"]
     folder = snapshot_download("openai-community/gpt2", endpoint=HUB.real_hub, allow_patterns=files)
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return AutoTokenizer.from_pretrained(folder)
+
+
+def tokenized():
+    tokenizer = gpt2()
     return mixture("little", 100, then=lambda source: source.tokenize(tokenizer))
+
+
+def unshuffled(name):
+    return StatefulIterableDataset(peers.stream(DATA / name), lanes=8)
+
+
+def as_bytes(row):
+    return {"input_ids": list(row["text"].encode())}
+
+
+def long_sequences(name):
+    return shuffled(name).tokenize(gpt2()).pack(131072, "whole", labels=True, position_ids=True)
 
 
 def images():
@@ -87,6 +110,15 @@ CASES = {  # the recipe, the steps to take, and the MB of rows that its buffers 
     "100-tokenized": (tokenized, 300, 136),
     "15-parquet": (lambda: mixture("parquet", 15, 100), 3000, 41),
     "100-parquet": (lambda: mixture("parquet", 100, 100), 3000, 272),
+    "128k-sequences": (lambda: long_sequences("tenfold"), 20, 295),
+    "128k-of-short-rows": (lambda: long_sequences("short").repeat(None), 20, 270),
+    "books": (lambda: unshuffled("books").tokenize(gpt2()).pack(2048), 500, 0),
+    "books-mapped": (lambda: unshuffled("books").map(as_bytes).pack(2048, eos_token_id=0), 500, 0),
+    "books-shuffled": (lambda: shuffled("books").tokenize(gpt2()).pack(2048), 500, 256),
+    "4GB-of-books-shuffled": (lambda: shuffled("books-x16").tokenize(gpt2()).pack(2048), 500, 400),
+    "one-8MB-book": (lambda: unshuffled("one-book").repeat(None).tokenize(gpt2()).pack(2048), 500, 0),
+    "remote-parquet": (lambda: StatefulIterableDataset(peers.stream("org/tenfold")).shuffle(0), 5000, 27),
+    "remote-zstd": (lambda: StatefulIterableDataset(peers.stream("org/zstd-x40")).shuffle(0), 5000, 27),
     "dictionary": (lambda: shuffled("dictionary"), 10_000, 24),
     "blank-lines": (blank, None, 0),
 }

@@ -149,7 +149,8 @@ class StatefulIterableDataset(IterableDataset[Any]):
         Args:
             seed: The same on every rank. By default it is the loader's. It is 0 without a `StatefulDataLoader`, and
                 before `take`, `skip` and `train_test_split`, whose rows must not depend on a loader.
-            buffer_size: The rows that each lane shuffles at a time. A rank has 8 lanes by default.
+            buffer_size: The rows that each lane shuffles at a time. A rank has 8 lanes by default. If the default of
+                1,000 rows would take over 32 MB, a lane holds fewer, down to an eighth.
             spread: How many places in the data a lane reads side by side. By default it is 10, or what fits in memory.
 
         Example:
@@ -467,7 +468,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
         eos_token_id: int | Literal[False] | None = None,
         pad_token_id: int | None = None,
         columns: Sequence[str] | None = None,
-        window: int = 256,
+        window: int | None = None,
         remainder: Literal["drop", "pad"] = "drop",
         bos_token_id: int | None = None,
         shift: bool = False,
@@ -491,7 +492,8 @@ class StatefulIterableDataset(IterableDataset[Any]):
                 every list as long as the ids in most rows, except `attention_mask`. A row in which one has another
                 length is a bad row. EOS repeats the last token's value, and padding is 0. Unless you name the columns,
                 one that holds images or sounds is an error.
-            window: The sequences into which `"whole"` fits documents at a time.
+            window: The sequences into which `"whole"` fits documents at a time. By default these are 256, or as many
+                as have 8 million tokens.
             remainder: `"drop"` counts the last tokens of an epoch in `stats()`. `"pad"` makes a sequence of them, and
                 turns `labels` on to mask the padding.
             bos_token_id: Goes in front of each document that does not begin with it.
@@ -516,7 +518,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
             position_ids=position_ids,
             labels=labels,
             columns=[columns] if isinstance(columns, str) else columns,
-            window=whole_number("window", window),
+            window=None if window is None else whole_number("window", window),
             remainder=remainder,
             bos_token_id=None if bos_token_id is None else whole_number("bos_token_id", bos_token_id, 0),
             shift=shift,

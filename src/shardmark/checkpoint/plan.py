@@ -82,6 +82,7 @@ class SourcePlan(_Record, frozen=True, tag="source"):
     consecutive: Consecutive | None = None
     densities: tuple[Positive, ...] = ()  # of each file: its rows or tokens a byte, in proportion; empty if all alike
     shares_within_ranks: bool = False  # whether the lanes that share a place are, where possible, those of one rank
+    row_bytes: Count = 0  # if the window of a shuffle above depends on it
 
 
 class StagePlan(_Record, frozen=True, tag="stage"):
@@ -101,6 +102,9 @@ class StagePlan(_Record, frozen=True, tag="stage"):
     takes_indices: bool = False
     is_of_first_epoch: bool = False  # its input has that epoch's random numbers in every epoch and pass
     batching: Batching | None = None
+    window: Count = (
+        0  # how many samples it holds at a time, if their size decides that; 0 means as its label says
+    )
 
 
 class RepeatPlan(_Record, frozen=True, tag="repeat"):

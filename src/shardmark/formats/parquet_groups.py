@@ -122,7 +122,7 @@ class GroupDecoder:
     @contextmanager
     def _opened(self, groups: list[GroupRows]) -> Iterator[Any]:
         store, retrier = self._file.store, self._reading.retrier
-        if isinstance(store, LocalStore):
+        if isinstance(store, LocalStore) and retrier.kept is None:
             with retrier.call(self._file.name, lambda: pa.OSFile(self._file.url)) as local:
                 try:
                     yield local

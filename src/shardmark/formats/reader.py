@@ -212,7 +212,7 @@ class Reader(ABC):
     def __init__(self, listing: Listing, policy: FaultPolicy) -> None:
         self.listing = listing
         self.policy = policy
-        self._is_small: bool | None = None
+        self._nbytes: int | None = None
 
     @classmethod
     def create(cls, stream: StreamFiles) -> "Reader | None":
@@ -232,9 +232,12 @@ class Reader(ABC):
 
     def is_small(self) -> bool:
         """A small source is read in larger pieces: memory is no concern, and a shuffle permutes each piece's rows."""
-        if self._is_small is None:
-            self._is_small = sum(self.sizes()) <= SIZES.small_source
-        return self._is_small
+        return self._count_bytes() <= SIZES.small_source
+
+    def _count_bytes(self) -> int:
+        if self._nbytes is None:
+            self._nbytes = sum(self.sizes())
+        return self._nbytes
 
     def can_seek(self) -> bool:
         """Whether it can read these files after all, which may take a look at them. If not, datasets reads them."""
@@ -313,7 +316,10 @@ class Reader(ABC):
         return [code % origins.WITHIN_FILE for code in codes]
 
     def reading(self, lane: Lane, span: Span, bounds: Bounds = WHOLE_FILE, offset: Offset = FILE_START) -> Reading:
-        return Reading(lane, span, bounds, lane.context.retrier(self.policy.retry_seconds), offset)
+        retrier = lane.context.retrier(self.policy.retry_seconds)
+        if lane.is_repeated and self._count_bytes() <= SIZES.piece:
+            retrier.kept = lane.context.tiny_files
+        return Reading(lane, span, bounds, retrier, offset)
 
     def retrier(self) -> Retrier:
         """A retrier for reading that belongs to no lane, such as a look at a footer while planning."""

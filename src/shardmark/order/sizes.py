@@ -71,6 +71,21 @@ class Sizes:
         """A shuffle gives out its window in blocks of this size, so that it never holds a second copy of all of it."""
         return self.megabyte
 
+    @property
+    def worked_on(self) -> int:
+        """A stage that works on a few rows at a time takes fewer if they are larger than this together."""
+        return self.megabyte // 2
+
+    @property
+    def window(self) -> int:
+        """A lane's shuffle window of the default size is made shorter if its rows would take up more."""
+        return 32 * self.megabyte
+
+    @property
+    def places_of_a_rank(self) -> int:
+        """The lanes of a rank share places if one place for each lane and source would take up more."""
+        return 1024 * self.megabyte
+
     def scaled(self, nbytes: int) -> int:
         """An overhead that is the same for small data as for large, such as a footer, in proportion to the rest."""
         return nbytes * self.megabyte >> 20

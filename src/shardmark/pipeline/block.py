@@ -20,6 +20,7 @@ from shardmark.pipeline.origins import Tag
 Row = dict[str, Any]
 Data: TypeAlias = "pa.Table | list[Row]"
 _WIDE_ROW_BYTES = 1024
+_MEASURED_SPOTS = (0.02, 0.15, 0.37, 0.46, 0.71, 0.93)  # uneven, so that they follow no pattern of the rows
 _VIEW_TYPE_IDS = {
     view.id for view in (pa.string_view(), pa.binary_view(), pa.list_view(pa.null()), pa.large_list_view(pa.null()))
 }
@@ -61,6 +62,13 @@ class Block:
     def nbytes(self) -> int:
         """Exact for columns, and rough for dicts."""
         return sum(map(_size_in_memory, self.data)) if isinstance(self.data, list) else int(self.data.nbytes)
+
+    @property
+    def row_bytes(self) -> float:
+        """About the mean size of a row. It is quick, since of dicts it measures only a few."""
+        if self.table is not None or len(self) <= len(_MEASURED_SPOTS):
+            return self.nbytes / max(1, len(self))
+        return sum(_size_in_memory(self.data[int(spot * len(self))]) for spot in _MEASURED_SPOTS) / len(_MEASURED_SPOTS)
 
     def rows(self) -> list[Any]:
         return self.decode(self.data) if self.decode else plain_rows(self.data)
@@ -123,7 +131,7 @@ def _size_in_memory(value: Any) -> int:
         return size + sum(map(_size_in_memory, value.values()))
     if isinstance(value, list) and value:
         return size + len(value) * _size_in_memory(value[0])
-    return size
+    return size + value.nbytes if type(value) is torch.Tensor and not value.is_sparse else size
 
 
 def content_bytes(block: Block) -> int:
@@ -149,21 +157,6 @@ def plain_rows(data: Data) -> list[Row]:
     names = data.column_names
     columns = [column.to_pylist() for column in data.columns]
     return [dict(zip(names, values)) for values in zip(*columns)]
-
-
-def tensor_columns(table: pa.Table) -> dict[str, torch.Tensor]:
-    """Columns of fixed-size lists, each as one tensor that owns its memory."""
-    tensors = {}
-    for name, column in zip(table.column_names, table.columns):
-        parts = [chunk.flatten().to_numpy(zero_copy_only=False) for chunk in column.chunks]
-        tensors[name] = torch.from_numpy(np.concatenate(parts)).view(len(table), -1)
-    return tensors
-
-
-def tensor_rows(table: pa.Table) -> list[Row]:
-    """The ``decode`` of packed sequences."""
-    columns = tensor_columns(table) if len(table) else {}
-    return [{name: column[i].clone() for name, column in columns.items()} for i in range(len(table))]
 
 
 def _same_kind(first: Block, second: Block) -> bool:

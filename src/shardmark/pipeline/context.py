@@ -27,6 +27,7 @@ class ProcessContext:
         self.origins = origins
         self.pool = ReadAheadPool(READ_AHEAD_BYTES * max(1, len(lanes)))
         self.streams = OpenStreams(HELD_REQUEST_BYTES * max(1, len(lanes)))
+        self.tiny_files: dict[str, bytes] = {}  # by URL, those of tiny sources that are read again and again
         self._closed = threading.Event()
         self._notices: deque[Notice] = deque()
         self._shared: MutableMapping[Hashable, Any] = WeakValueDictionary()

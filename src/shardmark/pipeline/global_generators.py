@@ -36,6 +36,13 @@ def get_states() -> GeneratorStates:
     return GeneratorStates(random.getstate(), _get_numpy_state(), torch.default_generator.get_state())
 
 
+def are_in(states: GeneratorStates) -> bool:
+    """Whether nothing has been drawn since these states were taken. It may say no where it cannot tell."""
+    now = get_states()
+    has_same_numpy = bool(states.numpy.signature) and now.numpy.signature == states.numpy.signature
+    return has_same_numpy and now.python == states.python and torch.equal(now.torch, states.torch)
+
+
 def set_states(states: GeneratorStates) -> None:
     random.setstate(states.python)
     _set_numpy_state(states.numpy)

@@ -69,6 +69,7 @@ class Lane:
     branch: str = ""
     source: int = 0  # the number, within the recipe, of the source that is being read
     passes: int = 0  # that are over
+    is_repeated: bool = False
     wants: Callable[[str], bool] = all_columns  # whether anything above needs a column
     weights: LaneWeights = field(default_factory=LaneWeights)
     scope: Key = ()  # tells apart the passes that have one key, for what lanes share

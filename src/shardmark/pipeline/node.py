@@ -243,6 +243,18 @@ class Node(ABC, Generic[C]):
         """The bytes of each large object that it needs once on a rank."""
         return {}
 
+    def count_input_lanes(self, lanes: int) -> int:
+        """As how many lanes its inputs run, if it runs as so many."""
+        return lanes
+
+    def row_bytes(self, input_row_bytes: float) -> float:
+        """About the size of its rows in memory, given that of its input's."""
+        return input_row_bytes
+
+    def held_bytes(self, input_row_bytes: float) -> float:
+        """About how much one lane of it holds while others run, given the size of its input's rows."""
+        return 0
+
     def warning_at_start(self) -> str | None:
         return None
 

@@ -1,11 +1,13 @@
 """How a stage reads its input: any number of rows at a time, with a bookmark to come back to."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, takewhile
 
 from shardmark.checkpoint.cursor import START, Bookmark, require
+from shardmark.order.sizes import SIZES
 from shardmark.pipeline import checks
 from shardmark.pipeline.block import Block, join
 from shardmark.pipeline.lane import FaultPolicy, Gauge
@@ -48,6 +50,7 @@ class RowStream:
         self._saved_check = bookmark.check  # until the first block is loaded
         self._expected = (0, 0)  # the rows that follow the bookmark, and their check; also until then
         self._held: Block | None = None
+        self._row_bytes: float | None = None  # of the held block, once it has been measured
         self._after: object = None
         self._checked = self._check = 0  # so many of the held rows, and their check
 
@@ -135,6 +138,20 @@ class RowStream:
         block = self.take(count)
         return block if block.tags or block.skips else None
 
+    def next_few(self, count: int) -> Block | None:
+        """As ``next``, but fewer rows if they are large. How many may differ after a resume, so no order can use it."""
+        parts = []
+        room = float(SIZES.worked_on)
+        while count and room > 0 and (block := self.load()):
+            if self._row_bytes is None:
+                self._row_bytes = max(1, block.row_bytes)
+            row_bytes = self._row_bytes
+            parts.append(self.take(max(1, min(count, len(block) - self._used, math.ceil(room / row_bytes)))))
+            count -= len(parts[-1])
+            room -= len(parts[-1]) * row_bytes
+        block = join(parts)
+        return block if block.tags or block.skips else None
+
     def next_of_one_place(self, count: int) -> Block | None:
         """As ``next``, but it also stops in front of a row that is of another place than the first."""
         parts = self.take_skips()
@@ -165,7 +182,7 @@ class RowStream:
     def _release(self, used_of_next: int = 0) -> None:
         self._before = self._after
         self._used = used_of_next
-        self._held = None
+        self._held = self._row_bytes = None
         self._checked = self._check = 0
 
     def _verify(self) -> None:

@@ -60,9 +60,20 @@ class DataLook:
         if not isinstance(node, Source):
             return node.count_teams(self, needs)
         must_be_fair = bool(needs.shuffling) or needs.needs_equal_lanes
-        if must_be_fair and needs.is_filtered and node.has_sizes and not node.is_small:
-            return _teams_under_a_filter(node, needs)
-        return _teams_for_source(node, needs.lanes, needs.shuffling) if must_be_fair else needs.lanes
+        if not must_be_fair or not node.has_sizes:
+            return needs.lanes
+        if node.is_small:
+            return _teams_for_small_source(node, needs.lanes, needs.shuffling)
+        teams = _teams_under_a_filter(node, needs) if needs.is_filtered else needs.lanes
+        return largest_divisor(teams, self._count_affordable_teams(node, needs))
+
+    def _count_affordable_teams(self, source: Source, needs: Needs) -> float:
+        """Each lane holds a place of every source. With very many sources, lanes of one rank therefore share theirs."""
+        place_bytes = min(SIZES.whole_group, source.footprint.place_bytes)
+        teams_of_a_rank = SIZES.places_of_a_rank / max(1, self._source_count * place_bytes)
+        if needs.is_sliced or teams_of_a_rank >= LANES_PER_RANK:
+            return needs.lanes
+        return largest_divisor(LANES_PER_RANK, teams_of_a_rank) * math.ceil(needs.all_lanes / LANES_PER_RANK)
 
     def count_affordable_places(self, source: Source, needs: Needs) -> int:
         """That a lane or a team can keep open. The sources of a recipe share the memory."""
@@ -109,6 +120,19 @@ class DataLook:
         if key not in self._densities:
             self._densities[key] = find_densities(source, self._lane_for(source), counts_tokens)
         return self._densities[key]
+
+    def measure_first_rows(self, source: Source) -> float:
+        """The mean size of those in the largest file that is read."""
+        if not source.included_files:
+            return 0
+        largest = max(source.included_files, key=source.weights.__getitem__)
+        try:
+            size = measure_file(source, self._lane_for(source), largest)
+        except FetchError:
+            raise
+        except DataError:  # the run itself will say so
+            return 0
+        return size.nbytes / max(1, size.rows)
 
     def try_out(self, node: AnyNode, read: Callable[[RowStream], T]) -> T:
         """The node may be a changed copy of one in the recipe."""
@@ -192,9 +216,9 @@ def _bytes_on_disk(node: AnyNode) -> float:
     return node.estimate(Size(0, sum(map(_bytes_on_disk, node.inputs().values())))).nbytes
 
 
-def _teams_for_source(source: Source, lanes: int, shuffling: Shuffling | None) -> int:
+def _teams_for_small_source(source: Source, lanes: int, shuffling: Shuffling | None) -> int:
     """So few that each is a fair sample. Large data keeps all lanes, since sharing it would cost more than it gains."""
-    if not source.has_sizes or not source.is_small or lanes == 1 or not source.nbytes:
+    if lanes == 1 or not source.nbytes:
         return lanes
     files = [file for file, weight in enumerate(source.weights) if weight]
     if len(files) >= _UNEVEN_UNITS * lanes:

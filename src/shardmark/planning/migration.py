@@ -241,7 +241,7 @@ def _plan_bottom(unread: UnreadPlan, fresh: State, planner: Planner) -> NodePlan
 
     def as_saved(plan: NodePlan) -> NodePlan:
         if not isinstance(plan, SourcePlan):
-            return plan
+            return replace(plan, window=0) if isinstance(plan, StagePlan) else plan
         inner = name_within(plan.branch, saved.needs.branch) or ""
         [held_out, *_] = saved.findings.get(branch_name(inner, "held out")) or [plan.held_out]
         exclusion = plan.exclusion if inner or not isinstance(node, Source) else saved.exclusion

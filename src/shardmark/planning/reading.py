@@ -10,11 +10,14 @@ from shardmark.order.topology import LANES_PER_RANK
 from shardmark.pipeline.needs import Needs
 from shardmark.planning.look import FEW_FILES, FEW_UNITS, MOST_OPEN_PLACES, DataLook
 from shardmark.sources.source import ALL_ROWS, Source
+from shardmark.stages.shuffle import USUAL_BUFFER_SIZE, affordable_window
 
 _SPREAD = 10
 _SEEKING_PLACES_IN_ALL = 640  # each costs requests at the start, and many lanes mix a step well among themselves
 _STREAMS_IN_ALL = 10_240  # the same for whole files, each of which is a request to the Hub's resolver
 _MOST_WEIGHINGS = 2048  # every rank weighs every file, and that is a request to the Hub's resolver
+_MANY_LANES = 64
+_TINY_PLACE_BYTES = 4096
 _WELL_MIXED_PLACES = 16  # that a step should draw on
 
 # Under a batched function, each open place gives its rows a batch at a time.
@@ -56,6 +59,10 @@ def fair_plan(source: Source, needs: Needs, look: DataLook) -> SourcePlan:
         plan = _with_lanes_alike(plan, source, needs, look)
     if source.has_sizes and not needs.shuffling and needs.lanes == 1 and _is_local_and_compressed(source):
         plan = replace(plan, densities=look.find_densities(source, needs.counts_tokens))  # they only serve progress
+    if needs.all_lanes > _MANY_LANES and source.nbytes < plan.cuts * SIZES.scaled(_TINY_PLACE_BYTES):
+        plan = replace(plan, cuts=min(plan.cuts, _SPREAD))  # such a job goes through a tiny source many times a step
+    if source.has_sizes and not source.is_small and needs.shuffling:
+        plan = _with_row_bytes(plan, source, needs, look)
     if needs.batch_rows:
         plan = _with_consecutive_rows(plan, source, needs, look)
     return plan
@@ -76,6 +83,16 @@ def count_lanes_in_batch(uses: list[tuple[SourcePlan, Source, int]], lanes: int)
     if not places or (not has_batches and places * max(1, lanes // LANES_PER_RANK) >= _WELL_MIXED_PLACES):
         return 1
     return math.ceil(_SPREAD / places)
+
+
+def _with_row_bytes(plan: SourcePlan, source: Source, needs: Needs, look: DataLook) -> SourcePlan:
+    """Where no footer tells them, that takes a request, and a large job has none to spare."""
+    assert needs.shuffling
+    row_bytes = source.footprint.row_bytes
+    if row_bytes is None and needs.shuffling.buffer_size == USUAL_BUFFER_SIZE and needs.all_lanes <= _MOST_WEIGHINGS:
+        row_bytes = look.measure_first_rows(source)
+    window = plan.window and affordable_window(needs.shuffling, int(row_bytes or 0), needs)
+    return replace(plan, row_bytes=int(row_bytes or 0), window=window)
 
 
 def _is_local_and_compressed(source: Source) -> bool:

@@ -11,10 +11,11 @@ import torch
 from torch.utils.data import default_collate, default_convert
 
 from shardmark.order.seeds import derive_seed
-from shardmark.pipeline.block import Block, tensor_columns, tensor_rows
+from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.seeding import seeded
 from shardmark.runtime.failure import attempt
+from shardmark.stages.pack_sequences import packed_batch
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,8 @@ class Collator:
 def _from_columns(block: Block) -> dict[str, Any] | None:
     """What ``default_collate`` would make of the rows, or None if that needs the rows."""
     table = block.table
-    if table is not None and block.decode is tensor_rows:
-        return tensor_columns(table)
     if table is None:
-        return None if block.decode else _from_plain_rows(block.data)
+        return packed_batch(block) if block.decode else _from_plain_rows(block.data)
     if block.decode or any(column.null_count for column in table.columns):
         return None
     try:

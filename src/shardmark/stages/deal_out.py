@@ -70,6 +70,9 @@ class DealOut(SingleInput[DealCursor]):
         super().__init__(parent, "")
         self._plan = plan
 
+    def count_input_lanes(self, lanes: int) -> int:
+        return self._plan.teams
+
     def warning_if_repeated(self, processes: int, is_endless: bool) -> str | None:
         """Repeating the work on small data costs little, unless that goes on for ever on many processes."""
         teams = self._plan.teams

@@ -31,6 +31,7 @@ _HARD = (
 )
 _FIRST_CHECKS = 32  # documents; after them, one character in so many is checked:
 _CHECK_EVERY = 1000
+_MOST_CHECKED = 50_000  # characters of a document, since the tokenizer needs hundreds of bytes for each
 
 
 class Disagreement(Exception):
@@ -72,13 +73,15 @@ class Encoder:
     def _spot_check(self, texts: list[str], encoded: Encoded) -> None:
         self._unchecked += sum(map(len, texts))
         index = self._checked % len(texts)
-        is_due = self._checked < _FIRST_CHECKS or self._unchecked > _CHECK_EVERY * len(texts[index])
+        text = texts[index][:_MOST_CHECKED]
+        is_due = self._checked < _FIRST_CHECKS or self._unchecked > _CHECK_EVERY * len(text)
         if not is_due:
             return
         self._checked += 1
         self._unchecked = 0
         ids, offsets = encoded
-        if ids[offsets[index] : offsets[index + 1]].tolist() != self.own.ids([texts[index]])[0]:
+        fast_ids = ids[offsets[index] : offsets[index + 1]] if text == texts[index] else self._encode([text])[0]
+        if fast_ids.tolist() != self.own.ids([text])[0]:
             raise Disagreement(index)
 
     def _choose(self) -> tuple[str, Encode]:

@@ -41,6 +41,9 @@ class Mix(Combination):
     def mixture_weights(self) -> Schedule:
         return self.schedule
 
+    def held_bytes(self, input_row_bytes: float) -> float:
+        return DRAWS * input_row_bytes
+
     def input_needs(self, needs: Needs) -> Needs:
         return replace(super().input_needs(needs), counts_tokens=needs.counts_tokens or self.by_tokens)
 

@@ -1,16 +1,18 @@
 """Packs documents into sequences of one length: end to end, or each whole within one sequence."""
 
 import bisect
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 from datasets import List, Value
 
 from shardmark.checkpoint.cursor import START, Bookmark, Count, require
-from shardmark.checkpoint.plan import Kind
+from shardmark.checkpoint.plan import Kind, NodePlan, StagePlan
 from shardmark.checkpoint.state import State
 from shardmark.order.seeds import derive_seed, permutation
 from shardmark.order.topology import largest_divisor
@@ -29,11 +31,19 @@ from shardmark.stages.tokenize import DOCUMENTS, Tokenize, special_id
 from shardmark.stages.transform import Transform
 
 _LEAST_SEQUENCES = 100  # for each lane, which drops half a sequence on average
+_TOKEN_BYTES = 4  # in memory
 _BYTES_PER_TOKEN = 12  # three times what text has, to err towards fewer lanes
 _SEQUENCES_FOR_ONE_DROPPED = 200  # which is 0.5%
 # Data that is large enough even at these extremes needs no trial.
 _MOST_BYTES_PER_TOKEN = 10_000
 _STRICTEST_FILTER = 1000
+
+_WINDOW = 256  # sequences
+_MOST_WINDOW_TOKENS = 1 << 23  # unless the user names a window
+_LEAST_WINDOW = 8
+_MOST_EXCESS_TOKENS = 1 << 20  # by which a window goes on to the end of a group of documents
+_TOKENS_AT_A_TIME = 1 << 18
+_FIRST_DOCUMENTS = 4  # of a window, which tell how long its documents are
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,7 @@ class Packing:
     position_ids: bool
     labels: bool
     columns: Sequence[str] | None
-    window: int
+    window: int | None
     remainder: str
     bos_token_id: int | None
     shift: bool
@@ -103,7 +113,7 @@ class Pack(Stage[S]):
         if packing.bos_token_id is not None:
             settings.append(f"bos={packing.bos_token_id}")
         if packing.mode == "whole":
-            settings += [f"pad={named_pad}", f"window={packing.window}"]
+            settings += [f"pad={named_pad}", f"window={packing.window or _WINDOW}"]
         elif packing.remainder == "pad":
             settings += [f"pad={named_pad}", "remainder=pad"]
         settings += [name for name in ("position_ids", "labels", "shift", "source_ids") if getattr(packing, name)]
@@ -119,6 +129,9 @@ class Pack(Stage[S]):
         names = ["input_ids", *compress(added, added.values()), *["source_ids"] * self.packing.source_ids]
         return dict.fromkeys(names, List(Value("int64"), self.packing.seq_len))
 
+    def row_bytes(self, input_row_bytes: float) -> float:
+        return self.packing.seq_len * _TOKEN_BYTES
+
     def input_needs(self, needs: Needs) -> Needs:
         return replace(super().input_needs(needs), counts_tokens=True)
 
@@ -129,7 +142,10 @@ class Pack(Stage[S]):
         """A sequence's length of padding, with the columns of a segment."""
         fill = {"input_ids": self.pad, "labels": IGNORED}
         seq_len = self.packing.seq_len
-        arrays = {name: np.full(seq_len, fill.get(name, 0), array.dtype) for name, array in like.arrays.items()}
+        arrays = {}
+        for name, array in like.arrays.items():
+            kind = np.int64 if array.dtype.kind in "iu" else array.dtype
+            arrays[name] = np.broadcast_to(np.array(fill.get(name, 0), kind), seq_len)
         return Segment(arrays, 0, seq_len, NOWHERE)
 
 
@@ -140,6 +156,7 @@ class ConcatCursor(StageCursor, frozen=True):
     check: Count = 0  # of the documents that those are from
     documents_out: Count = 0  # whole ones, which another recipe need not pack again
     documents_check: Count = 0
+    group_rows: Annotated[int, msgspec.Meta(ge=0, le=DOCUMENTS)] = DOCUMENTS
 
     def step_down(self) -> Bookmark:
         return moved_on(self.input, self.documents_out, self.documents_check)
@@ -158,6 +175,9 @@ class ConcatPack(Pack[ConcatCursor]):
     def comes_after_repeat(self) -> bool:
         """So that the last tokens of a pass go into a sequence with the first of the next."""
         return self.packing.remainder == "drop"
+
+    def held_bytes(self, input_row_bytes: float) -> float:
+        return self.row_bytes(input_row_bytes) + 2 * input_row_bytes
 
     def count_teams(self, look: Look, needs: Needs) -> int:
         """Each drops under one sequence. Only a trial tells how many tokens the rows have that a filter leaves."""
@@ -186,7 +206,7 @@ class ConcatPack(Pack[ConcatCursor]):
         tokens_out = cursor.tokens_out
         skips: tuple[Skip, ...] = ()
         group_start = rows.bookmark()
-        while block := rows.next(DOCUMENTS):
+        while block := rows.next(cursor.group_rows) if tokens_out else rows.next_few(DOCUMENTS):
             group, bad = self.documents.read(lane, block)
             documents = group
             if tokens_out:
@@ -194,7 +214,8 @@ class ConcatPack(Pack[ConcatCursor]):
             if full := cutter.add(documents):
                 if cutter.tokens_out:
                     skips, bad = skips + bad, ()
-                yield self.format.block(lane, full, skips), _cursor_within(group, group_start, cutter.tokens_out, rows)
+                after = _cursor_within(group, len(block), group_start, cutter.tokens_out, rows)
+                yield self.format.block(lane, full, skips), after
                 skips = ()
             group_start, tokens_out, skips = rows.bookmark(), 0, skips + bad
         last = []
@@ -234,10 +255,10 @@ class _Cutter:
         return full
 
 
-def _cursor_within(group: list[Segment], start: Bookmark, tokens_out: int, rows: RowStream) -> ConcatCursor:
+def _cursor_within(group: list[Segment], size: int, start: Bookmark, tokens_out: int, rows: RowStream) -> ConcatCursor:
     whole = [document.trace for document in group if document.stop <= tokens_out]
     of_whole = rows.check_of(whole) if whole else 0
-    return ConcatCursor(start, tokens_out, _check_of_tokens(group, tokens_out, rows), len(whole), of_whole)
+    return ConcatCursor(start, tokens_out, _check_of_tokens(group, tokens_out, rows), len(whole), of_whole, size)
 
 
 def _check_of_tokens(group: list[Segment], tokens_out: int, rows: RowStream) -> int:
@@ -264,7 +285,24 @@ class WholePack(Pack[WindowCursor]):
 
     def __init__(self, parent: AnyNode, packing: Packing) -> None:
         super().__init__(parent, packing)
-        self.most_rows_held = packing.window * packing.seq_len + DOCUMENTS
+        affordable = max(_LEAST_WINDOW, _MOST_WINDOW_TOKENS // packing.seq_len)
+        self._window = packing.window or min(_WINDOW, affordable)
+        self._most_excess: float = _MOST_EXCESS_TOKENS
+        self.most_rows_held = self._window * packing.seq_len + DOCUMENTS
+
+    def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> StagePlan:
+        return msgspec.structs.replace(super().plan(inputs, needs), window=self._window)
+
+    def following(self, plan: StagePlan, inputs: dict[str, AnyNode]) -> AnyNode:
+        """A plan of format 2 has the window of the label, and always reads whole groups."""
+        node = self.with_parent(inputs[""])
+        node._window = plan.window or self.packing.window or _WINDOW
+        node._most_excess = _MOST_EXCESS_TOKENS if plan.window else math.inf
+        return node
+
+    def held_bytes(self, input_row_bytes: float) -> float:
+        excess = min(_MOST_EXCESS_TOKENS, DOCUMENTS * input_row_bytes / _TOKEN_BYTES)
+        return (self._window * self.packing.seq_len + excess) * _TOKEN_BYTES * (1 + self.packing.shift)
 
     def blocks(self, rows: RowStream, lane: Lane, cursor: WindowCursor) -> Blocks[WindowCursor]:
         window = cursor.window
@@ -278,13 +316,20 @@ class WholePack(Pack[WindowCursor]):
             yield self.format.block(lane, [sequences[i] for i in order], skips), WindowCursor(rows.bookmark(), window)
 
     def _read_window(self, rows: RowStream, lane: Lane) -> tuple[list[Segment], tuple[Skip, ...]]:
+        """The amounts that it takes go by tokens alone, since they decide where the window ends."""
         documents: list[Segment] = []
         skips: tuple[Skip, ...] = ()
-        tokens = 0
-        while tokens < self.packing.window * self.packing.seq_len and (block := rows.next(DOCUMENTS)):
+        rows_in = tokens = 0
+        wanted = self._window * self.packing.seq_len
+        while tokens < wanted or (rows_in % DOCUMENTS and tokens < wanted + self._most_excess):
+            affordable = _TOKENS_AT_A_TIME * rows_in // (1 + tokens) if rows_in else _FIRST_DOCUMENTS
+            block = rows.next(max(1, min(affordable, DOCUMENTS - rows_in % DOCUMENTS)))
+            if block is None:
+                break
             group, bad = self.documents.read(lane, block)
             documents += group
             skips += bad
+            rows_in += len(block)
             tokens += group[-1].stop if group else 0
         return documents, skips
 

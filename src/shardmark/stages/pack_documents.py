@@ -99,20 +99,20 @@ class Documents:
     def _with_bos(self, arrays: Arrays, lengths: NDArray[Any]) -> tuple[Arrays, NDArray[Any]]:
         """BOS takes the values of its document's first token. It is masked if the labels are the user's."""
         starts = np.cumsum(lengths) - lengths
-        lacks = (lengths == 0) | (np.append(arrays["input_ids"], 0)[starts] != self.bos)
+        lacks = (lengths == 0) | (_at(arrays["input_ids"], starts) != self.bos)
         fixed = {"input_ids": self.bos, "labels": IGNORED}
         with_bos = {}
         for name, array in arrays.items():
-            firsts = np.where(lengths[lacks] > 0, np.append(array, 0)[starts[lacks]], 0)
-            with_bos[name] = np.insert(array, starts[lacks], fixed.get(name, firsts))  # type: ignore[arg-type]
+            firsts = np.where(lengths[lacks] > 0, _at(array, starts[lacks]), 0)
+            with_bos[name] = _inserted(array, starts[lacks], fixed.get(name, firsts))
         return with_bos, lengths + lacks
 
     def _with_eos(self, arrays: Arrays, lengths: NDArray[Any]) -> tuple[Arrays, NDArray[Any]]:
         ends = np.cumsum(lengths)
-        is_closed = (lengths > (self.bos == self.eos)) & (np.append(arrays["input_ids"], 0)[ends - 1] == self.eos)
+        is_closed = (lengths > (self.bos == self.eos)) & (_at(arrays["input_ids"], ends - 1) == self.eos)
         lacks = ~is_closed
         with_eos = {
-            name: np.insert(array, ends[lacks], self._values_at_eos(name, array, ends[lacks], lengths[lacks]))
+            name: _inserted(array, ends[lacks], self._values_at_eos(name, array, ends[lacks], lengths[lacks]))
             for name, array in arrays.items()
         }
         return with_eos, lengths + lacks
@@ -120,7 +120,7 @@ class Documents:
     def _shift_labels(self, arrays: Arrays, ends: NDArray[Any]) -> int:
         """Returns the label that is shifted out."""
         labels = arrays.get("labels", arrays["input_ids"])
-        arrays["labels"] = np.append(labels[1:], IGNORED)
+        arrays["labels"] = np.append(labels[1:], np.int32(IGNORED))
         if not self.joins_labels:
             arrays["labels"][ends - 1] = IGNORED
         return int(labels[0])
@@ -129,10 +129,35 @@ class Documents:
         """EOS takes the values of its document's last token, and is masked if that is."""
         if name == "input_ids":
             return self.eos
-        last = np.append(array, 0)[ends - 1]
+        last = _at(array, ends - 1)
         if name != "labels":
             return np.where(lengths > 0, last, 0)
         return np.where((lengths > 0) & (last != IGNORED), self.eos or 0, IGNORED)
+
+
+def _at(array: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
+    """Any value will do for an index outside the array, which is that of an empty document."""
+    values = array.take(indices, mode="clip") if len(array) else np.zeros(len(indices), array.dtype)
+    return values.astype(np.int64) if values.dtype.kind in "iu" else values
+
+
+def _inserted(array: NDArray[Any], indices: NDArray[Any], values: Any) -> NDArray[Any]:
+    """The array keeps its narrow type if the values fit it."""
+    if not len(indices):
+        return array
+    values = np.asarray(values)
+    fits = array.dtype.kind not in "iu" or _fits(values, array.dtype)
+    return np.insert(array if fits else _narrowed(array, values), indices, values)
+
+
+def _narrowed(array: NDArray[Any], others: NDArray[Any] | None = None) -> NDArray[Any]:
+    """Whole numbers in 4 bytes each, if they and some ``others`` all fit those."""
+    fits = _fits(array, np.int32) and (others is None or _fits(others, np.int32))
+    return array.astype(np.int32 if fits else np.int64, copy=False)
+
+
+def _fits(values: NDArray[Any], kind: Any) -> bool:
+    return np.iinfo(kind).min <= int(values.min(initial=0)) and int(values.max(initial=0)) <= np.iinfo(kind).max
 
 
 def per_token_columns(block: Block, ids: str = "input_ids") -> list[str]:
@@ -225,6 +250,6 @@ def _flatten(block: Block, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
         values = pc.list_flatten(column).to_numpy()
     if values.ndim != 1 or values.dtype.kind not in ("iu" if name == "input_ids" else "iufb"):
         raise TypeError(f"{name!r} is no list of numbers")
-    if values.dtype.kind in "iu":
-        values = values.astype(np.int64)
+    if values.dtype.kind in "iu" and values.itemsize > 4:
+        values = _narrowed(values)
     return values, np.asarray(lengths, np.int64)

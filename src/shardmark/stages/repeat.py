@@ -85,7 +85,7 @@ class Repeat(SingleInput[RepeatCursor]):
     def _in_pass(self, lane: Lane, number: int) -> Lane:
         is_continued = lane.is_continued and number == self.first_pass
         passes = lane.passes * (self.times or 1) + number
-        return replace(lane, key=(*lane.key, number), passes=passes, is_continued=is_continued)
+        return replace(lane, key=(*lane.key, number), passes=passes, is_repeated=True, is_continued=is_continued)
 
     def _passes(self, lane: Lane, first: int, blocks: Blocks[object]) -> Blocks[RepeatCursor]:
         empty_passes = 0

@@ -3,16 +3,23 @@
 import itertools
 from dataclasses import replace
 
+import msgspec
+
 from shardmark.checkpoint.cursor import START
-from shardmark.checkpoint.plan import Kind
+from shardmark.checkpoint.plan import Kind, NodePlan, SourcePlan, StagePlan, find
+from shardmark.formats.reader import ROW_OVERHEAD_BYTES
 from shardmark.order.layout import Shuffling
 from shardmark.order.seeds import derive_seed, permutation
+from shardmark.order.sizes import SIZES
+from shardmark.order.topology import LANES_PER_RANK
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.needs import Needs
 from shardmark.pipeline.node import AnyNode, Blocks
 from shardmark.pipeline.stage import Stage
 from shardmark.pipeline.stream import RowStream
 from shardmark.pipeline.windows import PartCursor, Windows
+
+USUAL_BUFFER_SIZE = 1000
 
 
 class Shuffle(Stage[PartCursor]):
@@ -31,7 +38,7 @@ class Shuffle(Stage[PartCursor]):
         self.shuffling = shuffling
         self._least_places = least_places
         self._is_bare = is_bare
-        self.most_rows_held = shuffling.buffer_size
+        self.most_rows_held = self._window = shuffling.buffer_size
 
     def with_seed(self, seed: int) -> AnyNode:
         node = self.with_parent(self.parent.with_seed(seed))
@@ -46,11 +53,26 @@ class Shuffle(Stage[PartCursor]):
     def blocks(self, rows: RowStream, lane: Lane, cursor: PartCursor) -> Blocks[PartCursor]:
         windows = Windows(rows, lane, cursor)
         for number in itertools.count(cursor.window):
-            size = windows.take(self.shuffling.buffer_size)
+            size = windows.take(self._window)
             if size is None:
                 return
             seed = derive_seed(self.shuffling.seed, lane.key, lane.index, number)
             yield from windows.give_out(permutation(size, seed))
+
+    def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> StagePlan:
+        row_bytes = max((source.row_bytes for source in find(inputs[""], SourcePlan)), default=0.0)
+        for node in reversed(list(self.parent.main_line())):
+            row_bytes = node.row_bytes(row_bytes)
+        window = affordable_window(self.shuffling, row_bytes, needs)
+        return msgspec.structs.replace(super().plan(inputs, needs), window=window)
+
+    def following(self, plan: StagePlan, inputs: dict[str, AnyNode]) -> AnyNode:
+        node = self.with_parent(inputs[""])
+        node._window = plan.window or self.shuffling.buffer_size
+        return node
+
+    def held_bytes(self, input_row_bytes: float) -> float:
+        return self._window * (input_row_bytes + ROW_OVERHEAD_BYTES)
 
     def is_needless(self, needs: Needs) -> bool:
         """Under a shuffled concatenation it adds nothing, and would hide how far its input is."""
@@ -61,6 +83,14 @@ class Shuffle(Stage[PartCursor]):
         if self.is_needless(needs):
             return below
         return replace(below, shuffling=self.shuffling, feeds_shuffle=True, least_places=self._least_places)
+
+
+def affordable_window(shuffling: Shuffling, row_bytes: float, needs: Needs) -> int:
+    """The default is made shorter for large rows. A rank then still holds as many as datasets does in one process."""
+    if shuffling.buffer_size != USUAL_BUFFER_SIZE:
+        return shuffling.buffer_size
+    rows_of_a_lane = max(USUAL_BUFFER_SIZE // LANES_PER_RANK, int(SIZES.window // max(1, row_bytes)))
+    return min(USUAL_BUFFER_SIZE, rows_of_a_lane * needs.lanes_it_stands_for)
 
 
 def _label(shuffling: Shuffling) -> str:

@@ -21,7 +21,7 @@ from shardmark.pipeline.stream import RowStream
 from shardmark.stages.encoder import Disagreement, encoder_for
 
 DOCUMENTS = 64
-"""So many are tokenized, or packed, at a time."""
+"""So many are tokenized, or packed, at a time, unless they are long."""
 
 
 _ENCODER_BYTES = 100 << 20
@@ -60,6 +60,9 @@ class Tokenize(Stage[StageCursor]):
     def shared_memory(self) -> Mapping[object, int]:
         return {self.encoder: _ENCODER_BYTES}
 
+    def held_bytes(self, input_row_bytes: float) -> float:
+        return 2 * input_row_bytes  # its input's last rows, and their tokens
+
     def _update_label(self) -> None:
         """The user may have added tokens since the recipe was built."""
         self.encoder.refresh()
@@ -69,7 +72,7 @@ class Tokenize(Stage[StageCursor]):
         return replace(lane, wants=lambda name: name == self.column or lane.wants(name))
 
     def blocks(self, rows: RowStream, lane: Lane, cursor: StageCursor) -> Blocks[StageCursor]:
-        while block := rows.next(DOCUMENTS):
+        while block := rows.next_few(DOCUMENTS):
             block = lane.decoded(block)
             if block.table is not None and self.column not in block.table.column_names:
                 raise lane.error(f"tokenize finds no column {self.column!r}; name one with column=", block.tags[0])

@@ -14,7 +14,9 @@ from shardmark.checkpoint.cursor import START, Count, parse_cursor
 from shardmark.checkpoint.plan import Batching, Kind, NodePlan, StagePlan
 from shardmark.errors import DataError, FetchError
 from shardmark.order.seeds import derive_seed
+from shardmark.order.sizes import SIZES
 from shardmark.pipeline.block import Block, join, no_rows
+from shardmark.pipeline.global_generators import are_in, get_states, set_states
 from shardmark.pipeline.lane import Lane, all_columns
 from shardmark.pipeline.needs import Counting, Look, Needs, Size
 from shardmark.pipeline.node import AnyNode, Blocks
@@ -30,6 +32,7 @@ _ROWS = 32  # under one seed: seeding costs more than most functions
 _LEAST_BATCHES_IF_DROPPED = 200  # for each lane, with drop_last_batch
 _KEPT_BY_FILTER = 1 / 8  # a guess, which errs towards fewer lanes
 _TRIAL_ROWS = 16
+_GROWTH = 8  # a guess at how much more memory results take, such as lists of tokens
 
 
 class TransformCursor(StageCursor, frozen=True):
@@ -111,6 +114,12 @@ class Transform(Stage[TransformCursor]):
             node.needs_file_order = node._numbers_of is None
         return node
 
+    def held_bytes(self, input_row_bytes: float) -> float:
+        if not self.call.batched:
+            return _GROWTH * max(input_row_bytes, min(_ROWS * input_row_bytes, SIZES.worked_on))
+        batches = self._batching.batches_to_mix if self._batching else 1
+        return 2 * batches * (self.most_rows_in_one or 0) * input_row_bytes  # the rows, and as much for the results
+
     def estimate(self, inputs: Size) -> Size:
         return inputs.times(_KEPT_BY_FILTER) if self.call.filters else inputs
 
@@ -190,6 +199,28 @@ class Transform(Stage[TransformCursor]):
         return cursor.time if cursor and cursor.waiting else super().time_of(saved)
 
     def blocks(self, rows: RowStream, lane: Lane, cursor: TransformCursor) -> Blocks[TransformCursor]:
+        if self.call.batched or lane.needs_time:  # the time of a row depends on the edges of its block
+            return self._in_batches(rows, lane, cursor)
+        return self._row_by_row(rows, lane, cursor.rows_in)
+
+    def _row_by_row(self, rows: RowStream, lane: Lane, rows_in: int) -> Blocks[TransformCursor]:
+        """Large rows go out before all that share their seed are done, unless the function has drawn a random number.
+
+        The others then begin with that seed again, and so get the same random numbers as in one go.
+        """
+        caller = Caller(self.call, lane)
+        while batch := rows.next_few(_ROWS - rows_in % _ROWS):
+            done = rows_in % _ROWS
+            with seeded(self._seed(lane, rows_in - done)):
+                unused = get_states() if done + len(batch) < _ROWS else None
+                result = self._call_on(caller, batch, rows_in)
+                rows_in += len(batch)
+                if unused and not are_in(unused) and (rest := _next_unnoticed(rows, -rows_in % _ROWS)):
+                    result = join([result, self._call_on(caller, rest, rows_in)])
+                    rows_in += len(rest)
+            yield result, TransformCursor(rows.bookmark(), rows_in)
+
+    def _in_batches(self, rows: RowStream, lane: Lane, cursor: TransformCursor) -> Blocks[TransformCursor]:
         caller = Caller(self.call, lane)
         batches = Batches(rows, self.block_rows, ends_with_places=bool(self._batching))
         if self._batching and self._batching.most_rows_waiting:
@@ -198,7 +229,8 @@ class Transform(Stage[TransformCursor]):
         while True:
             results = []
             for batch in self._next_round(batches):
-                results.append(self._apply(caller, lane, batch, rows_in))
+                with seeded(self._seed(lane, rows_in)):
+                    results.append(self._call_on(caller, batch, rows_in))
                 rows_in += len(batch)
             if not results:
                 return
@@ -216,11 +248,13 @@ class Transform(Stage[TransformCursor]):
         if self._batching and self._batching.ends_rounds:
             yield from batches.end_round()
 
-    def _apply(self, caller: Caller, lane: Lane, batch: Block, rows_in: int) -> Block:
+    def _seed(self, lane: Lane, rows_in: int) -> int:
+        return derive_seed(lane.seed, lane.key, lane.index, self._depth, rows_in)
+
+    def _call_on(self, caller: Caller, batch: Block, rows_in: int) -> Block:
         result = no_rows()
         if len(batch) >= (self.block_rows if self.call.batched and self.call.drop_last_batch else 1):
-            with seeded(derive_seed(lane.seed, lane.key, lane.index, self._depth, rows_in)):
-                result = caller.apply(batch, self._indices(batch, rows_in))
+            result = caller.apply(batch, self._indices(batch, rows_in))
         result.skips = batch.skips + result.skips
         return result
 
@@ -229,6 +263,14 @@ class Transform(Stage[TransformCursor]):
             return range(self._first_index + rows_in, self._first_index + rows_in + len(batch))
         numbers = self._numbers_of([first_code(tag) or 0 for tag in batch.tags])
         return [self._first_index + number for number in numbers]
+
+
+def _next_unnoticed(rows: RowStream, count: int) -> Block | None:
+    """The functions below seed the same generators, so their states are put back."""
+    states = get_states()
+    block = rows.next(count)
+    set_states(states)
+    return block
 
 
 def _first_batch_changes_rows(rows: RowStream) -> bool:

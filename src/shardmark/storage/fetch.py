@@ -41,6 +41,19 @@ class _Download:
 
     def next_part(self, wanted: int) -> bytes:
         """At least one byte, and maybe more than are wanted."""
+        file, kept = self._file, self._retrier.kept
+        if kept is None:
+            return self._fetch(wanted)
+        if file.url not in kept:
+            whole, parts = _Download(file, 0, self._retrier), []
+            while whole.offset < file.size:
+                parts.append(whole._fetch(file.size))
+            kept[file.url] = b"".join(parts)[: file.size]
+        data = kept[file.url][self.offset : self.offset + wanted]
+        self.offset += len(data)
+        return data
+
+    def _fetch(self, wanted: int) -> bytes:
         data = self._retrier.call(self._file.name, partial(self._try, min(self._file.size, self.offset + wanted)))
         self.offset += len(data)
         return data

@@ -64,6 +64,7 @@ class Retrier:
         self.seconds = seconds
         self.stall_seconds = min(30.0, max(seconds / 4, 2.0))  # of silence, after which a request is given up
         self.closed = closed or threading.Event()
+        self.kept: dict[str, bytes] | None = None  # whole files by their URLs, if they are to be fetched only once
         self._notices = deque() if notices is None else notices
 
     def call(self, file: str, attempt: Callable[[], T]) -> T:
