@@ -13,6 +13,8 @@ TEST_TOOLS = hypothesis pillow psutil pytest pytest-timeout pytest-xdist torchda
 TORCHTITAN = torchtitan==0.4.0 grain==0.2.18 spmd_types==0.3.1 attn-gym==0.0.17 torch_remat==0.2.2 \
 	torch_checkpointing==0.1.1 renderers==0.1.12 einops absl-py etils portpicker array_record protobuf \
 	importlib_resources zipp
+# Likewise: the makers' own writers of token files, and what those import.
+TOKEN_WRITERS = megatron-core==0.16.1 datatrove==0.10.1 ai2-olmo-core==3.0.0 loguru humanize cached-path
 # The tests that another release of a library could break. They run again on the older releases.
 CORE = tests/runtime/test_epochs.py tests/integrations tests/loader tests/distributed/test_ranks.py \
 	tests/compatibility/test_recorded.py::test_a_late_state_goes_on_to_the_end_of_the_record \
@@ -84,7 +86,7 @@ endef
 
 .venv/ready: pyproject.toml
 	$(call from_pypi,.venv,-e '.[dev]')
-	@.venv/bin/uv pip install -q --system-certs --python .venv --no-deps $(TORCHTITAN)
+	@.venv/bin/uv pip install -q --system-certs --python .venv --no-deps $(TORCHTITAN) $(TOKEN_WRITERS)
 	@touch $@
 
 # The environment $(1), with Python $(2), torch $(3), and the packages $(4).
@@ -107,5 +109,5 @@ endef
 	.venv-bench/bin/pip $(INSTALL) $(TORCH)
 	.venv-bench/bin/pip $(INSTALL) -e '.[fast]' transformers torchdata grain zephon webdataset psutil matplotlib \
 		boto3 lightning-utilities obstore polars requests tifffile
-	.venv-bench/bin/pip $(INSTALL) --no-deps litdata
+	.venv-bench/bin/pip $(INSTALL) --no-deps litdata $(TOKEN_WRITERS)
 	touch $@

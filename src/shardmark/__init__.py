@@ -8,6 +8,7 @@ from shardmark.loading import load_once
 from shardmark.mixing import mix
 from shardmark.pipeline.origins import Origin
 from shardmark.planning.change import ChangeReport
+from shardmark.token_loading import load_tokens
 
 __all__ = [
     "ChangeReport",
@@ -17,6 +18,7 @@ __all__ = [
     "StatefulDataLoader",
     "StatefulIterableDataset",
     "load_once",
+    "load_tokens",
     "merge_states",
     "mix",
 ]

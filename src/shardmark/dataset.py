@@ -25,11 +25,15 @@ from shardmark.pipeline.node import AnyNode, Node
 from shardmark.runtime.adapter import Settings
 from shardmark.runtime.length import Length
 from shardmark.runtime.loop import Hooks, Loop
+from shardmark.sources.patterns import exclude_files, note_added_files
+from shardmark.sources.token_files import TokenFiles
 from shardmark.splitting import split
 from shardmark.stages import columns
 from shardmark.stages.batch_by_length import BatchByLength
+from shardmark.stages.chats import TokenizeChats, holds_chats
 from shardmark.stages.format import Format, Formatting, Reformat, row_format
-from shardmark.stages.pack import Packing, pack
+from shardmark.stages.pack import pack
+from shardmark.stages.pack_options import Packing
 from shardmark.stages.repeat import Repeat
 from shardmark.stages.shuffle import Shuffle
 from shardmark.stages.slice import Slice
@@ -97,13 +101,17 @@ class StatefulIterableDataset(IterableDataset[Any]):
         if isinstance(source, datasets.Dataset):
             source = stream_of(source)
         self._epoch_of_stream: SupportsInt = 0
+        policy = FaultPolicy(skips, whole_number("max_skipped", max_skipped, 0), retry_seconds)
+        cache = None if cache_dir is None else DiskCache(cache_dir, cache_size)
         if isinstance(source, datasets.IterableDataset):
             refuse_loaded_state(source)
             self._epoch_of_stream = epoch_of(source)
             self._rank = agreed("rank and world size", self._rank, node_split(source))
-            policy = FaultPolicy(skips, whole_number("max_skipped", max_skipped, 0), retry_seconds)
-            cache = None if cache_dir is None else DiskCache(cache_dir, cache_size)
             source = translate(source, policy, cache, _patterns(exclude), _patterns(added))
+        elif isinstance(source, TokenFiles):
+            source = source.as_source(policy, cache)
+            exclude_files([source], _patterns(exclude))
+            note_added_files([source], _patterns(added))
         elif not isinstance(source, Node):
             pick = " Pick a split." if isinstance(source, Mapping) else ""
             raise TypeError(
@@ -446,9 +454,12 @@ class StatefulIterableDataset(IterableDataset[Any]):
     def tokenize(self, tokenizer: Any, column: str = "text", *, fast: bool = True) -> "StatefulIterableDataset":
         """Replace a column of text with `input_ids`, as `tokenizer(text)` gives them.
 
+        A column of messages goes through the chat template, with the row's `tools` and `chat_template_kwargs`. Each
+        row then also gets `labels`, which are -100 except on the assistant's turns and the tokens that end them.
+
         Args:
             tokenizer: One of transformers, tokenizers, tiktoken or SentencePiece, or a function from text to ids.
-            column: The column with the text.
+            column: The column with the text or the messages. If its type is unknown, `"messages"` means chats.
             fast: Let a faster encoder do the work, if one is installed and agrees with the tokenizer.
 
         Example:
@@ -456,6 +467,8 @@ class StatefulIterableDataset(IterableDataset[Any]):
             tokenized = web.tokenize(tokenizer)
             ```
         """
+        if holds_chats(self._node, column):
+            return self._then(TokenizeChats(self._node, tokenizer, column))
         return self._then(Tokenize(self._node, tokenizer, column, fast))
 
     def pack(
@@ -463,12 +476,14 @@ class StatefulIterableDataset(IterableDataset[Any]):
         seq_len: int,
         mode: Literal["concat", "whole"] = "concat",
         *,
+        boundaries: bool = False,
+        overlong: Literal["split", "truncate", "drop"] | None = None,
         position_ids: bool = False,
         labels: bool = False,
         eos_token_id: int | Literal[False] | None = None,
         pad_token_id: int | None = None,
         columns: Sequence[str] | None = None,
-        window: int | None = None,
+        window: int = 256,
         remainder: Literal["drop", "pad"] = "drop",
         bos_token_id: int | None = None,
         shift: bool = False,
@@ -481,19 +496,24 @@ class StatefulIterableDataset(IterableDataset[Any]):
         Args:
             seq_len: That length.
             mode: `"concat"` joins documents end to end. `"whole"` fits them into sequences, pads, and turns `labels`
-                on to mask the padding; a longer document is first cut into pieces of `seq_len`.
-            position_ids: Add positions that restart at each document and each sequence. With no `attention_mask`,
-                transformers then keeps documents apart.
+                on to mask the padding. Chats are always packed whole, unless you pass `overlong="split"`.
+            boundaries: Keep documents apart in `model(**batch)`. It turns `position_ids` and `labels` on, and a
+                `StatefulDataLoader` adds `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q`, `max_length_k`, `seq_idx`
+                and `use_cache=False` to each batch.
+            overlong: What becomes of a document of over `seq_len` tokens: `"split"`, the default, or `"truncate"` or
+                `"drop"`, which `stats()` counts. For chats the default is `"truncate"`.
+            position_ids: Add positions that restart at each document and each sequence. In a plain loop they do not
+                keep documents apart by themselves; see `boundaries`.
             labels: Add `input_ids`, or your `labels` column, with -100 on padding and on each document's first token.
             eos_token_id: By default the tokenizer's. A document that ends with it gets no second one. `False` puts
-                nothing between documents.
+                nothing between documents, and is the default if all are chats.
             pad_token_id: By default the tokenizer's, or else the EOS.
             columns: Other columns with a number for each token, to pack alongside. By default these are `labels` and
                 every list as long as the ids in most rows, except `attention_mask`. A row in which one has another
                 length is a bad row. EOS repeats the last token's value, and padding is 0. Unless you name the columns,
                 one that holds images or sounds is an error.
-            window: The sequences into which `"whole"` fits documents at a time. By default these are 256, or as many
-                as have 8 million tokens.
+            window: The sequences into which `"whole"` fits documents at a time. The default is lowered where it would
+                hold over 8 million tokens.
             remainder: `"drop"` counts the last tokens of an epoch in `stats()`. `"pad"` makes a sequence of them, and
                 turns `labels` on to mask the padding.
             bos_token_id: Goes in front of each document that does not begin with it.
@@ -503,9 +523,11 @@ class StatefulIterableDataset(IterableDataset[Any]):
 
         Example:
             ```python
-            packed = web.tokenize(tokenizer).pack(128, position_ids=True, labels=True)
+            packed = web.tokenize(tokenizer).pack(128, boundaries=True)
             ```
         """
+        if overlong not in (None, "split", "truncate", "drop"):
+            raise ValueError(f'overlong must be "split", "truncate" or "drop", not {overlong!r}.')
         if mode not in ("concat", "whole"):
             raise ValueError(f'mode must be "concat" or "whole", not {mode!r}.')
         if remainder not in ("drop", "pad"):
@@ -518,11 +540,13 @@ class StatefulIterableDataset(IterableDataset[Any]):
             position_ids=position_ids,
             labels=labels,
             columns=[columns] if isinstance(columns, str) else columns,
-            window=None if window is None else whole_number("window", window),
+            window=whole_number("window", window),
             remainder=remainder,
             bos_token_id=None if bos_token_id is None else whole_number("bos_token_id", bos_token_id, 0),
             shift=shift,
             source_ids=source_ids,
+            boundaries=boundaries,
+            overlong=overlong,
         )
         return self._then(pack(self._node, packing))
 

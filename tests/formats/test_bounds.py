@@ -12,7 +12,6 @@ import zstandard
 from support import ids, on_ranks, prose, recipe, resumed, saved, stream, take, write
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, mix
-from shardmark.formats import lines
 from shardmark.pipeline.read_ahead import Cost, ReadAhead, ReadAheadPool
 from shardmark.reports import memory
 from shardmark.stages.tokenize import Tokenize
@@ -83,7 +82,7 @@ def test_millions_of_blank_lines(tmp_path, suffix):
 @pytest.mark.parametrize("suffix", ["jsonl", "jsonl.zst"])
 @pytest.mark.parametrize("excess", [0, 1, 3 << 20])
 def test_the_limit_of_a_line_is_exact(tmp_path, monkeypatch, suffix, excess):
-    monkeypatch.setattr(lines, "MAX_ROW_BYTES", 5 << 20)
+    monkeypatch.setattr("shardmark.storage.compression.MAX_ROW_BYTES", 5 << 20)
     write(tmp_path, [3], suffix)
     long_line = b'{"id": 4, "text": "%s"}' % (b"x" * ((5 << 20) - 21 + excess))
     assert len(long_line) == (5 << 20) + excess

@@ -12,7 +12,7 @@ from datasets import Features, Image, Value, load_dataset
 from support import COMPRESS, ids, prose, recipe, resumed, row, save, saved, stream, take, write
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset
-from shardmark.formats import jsonl, lines
+from shardmark.formats import jsonl
 from shardmark.order.sizes import SIZES
 from shardmark.testing import assert_resumes
 
@@ -200,7 +200,7 @@ def test_rows_of_5_mb(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["jsonl", "jsonl.gz"])
 def test_a_line_past_the_limit_is_refused(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_ROW_BYTES", 1 << 20)
+    monkeypatch.setattr("shardmark.storage.compression.MAX_ROW_BYTES", 1 << 20)
     write(tmp_path, [1, 3], kind, make=lambda i: {"text": "x" * (20_000_000 if i == 2 else 1)})
     with pytest.raises(DataError, match=r"part-001.*row 1: a line is longer than the limit of 1 MB"):
         take(recipe(tmp_path, lanes=1))

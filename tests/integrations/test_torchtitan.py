@@ -62,8 +62,24 @@ def test_its_batches_hold_the_tokens_of_its_tokenizer(build):
     assert found == expected[: len(expected) // 64 * 64]
     assert all(each.positions.max() < 64 and each.loss_token_counts == (each.labels >= 0).sum() for each in batches)
     loader.close()
-    with pytest.raises(ValueError, match="max_num_documents"):
-        build(max_num_documents=4)
+
+
+@pytest.mark.parametrize("most", [1, 5])
+def test_a_microbatch_has_at_most_so_many_documents(build, most):
+    def make():
+        return build(tokens=256, repeat=False, max_num_documents=most, dataset=lambda: stream(build.folder))
+
+    documents = [build.tokenizer.encode(prose(i)["text"], add_bos=True, add_eos=True) for i in range(sum(SIZES))]
+    expected = [pair for ids in documents for pair in pairwise([*ids, -100])]
+    head = list(islice(first := make(), 7))
+    (second := make()).load_state_dict(json.loads(json.dumps(first.state_dict())))
+    batches = head + list(second)
+    found = [pair for each in batches for pair in zip(each.input[~each.padding_mask].tolist(), each.labels.tolist())]
+    assert found == expected[: len(found)] and len(found) > len(expected) - 256
+    counts = [int(((each.positions == 0) & ~each.padding_mask).sum()) for each in batches]
+    assert max(counts) == most == second.max_num_documents
+    assert all(count == most or not each.padding_mask.any() for count, each in zip(counts, batches))
+    assert all(each.positions.max() < 64 for each in batches)
 
 
 def test_its_checkpointer_resumes_on_another_degree(build, tmp_path):

@@ -61,7 +61,7 @@ def test_random_numbers_do_not_depend_on_the_size_of_the_rows(books, tmp_path, w
     assert draws(books) == draws(write(tmp_path, BOOKS, "jsonl"))
 
 
-@pytest.mark.parametrize(("window", "most_tokens"), [(None, 10_000_000), (4, 2_000_000)])
+@pytest.mark.parametrize(("window", "most_tokens"), [(256, 10_000_000), (4, 2_000_000)])
 def test_a_window_of_long_sequences_is_sized_in_tokens(window, most_tokens):
     made = Tally()
 

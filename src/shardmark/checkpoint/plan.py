@@ -102,9 +102,7 @@ class StagePlan(_Record, frozen=True, tag="stage"):
     takes_indices: bool = False
     is_of_first_epoch: bool = False  # its input has that epoch's random numbers in every epoch and pass
     batching: Batching | None = None
-    window: Count = (
-        0  # how many samples it holds at a time, if their size decides that; 0 means as its label says
-    )
+    window: Count = 0  # how many samples it holds at a time, if their size decides that; 0 means as its label says
 
 
 class RepeatPlan(_Record, frozen=True, tag="repeat"):

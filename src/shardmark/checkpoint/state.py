@@ -31,6 +31,8 @@ class Totals(msgspec.Struct, array_like=True, gc=False):
     skipped_rows: Count = 0
     skipped_files: Count = 0
     dropped_tokens: Count = 0
+    labelled_tokens: Count = 0
+    overlong_rows: Count = 0
 
     def plus(self, other: "Totals") -> "Totals":
         """Of two lanes that become one."""

@@ -137,6 +137,8 @@ class ArrowReader(ByteRangeReader):
 
         batch = index.remember(reading.offset) if reading.offset.byte else index.holding(start, reading.retrier)
         low = step_of(max(own.start, batch.byte))
+        if not reading.offset.byte:  # earlier batches may begin in the same range
+            batch = index.holding(low, reading.retrier)
         while low < own.stop:
             batches = [batch]  # those of the piece, and then the first one after it
             while batch.byte < min(own.stop, low + SIZES.piece) and (following := index.after(batch, reading.retrier)):

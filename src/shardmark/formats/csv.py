@@ -17,7 +17,8 @@ from shardmark.formats.csv_checks import OPTIONS_HINT, check_csv
 from shardmark.formats.reader import FilePiece, Footprint, Offset, Reading, StreamFiles
 from shardmark.formats.text import encoding_at, is_like_ascii
 from shardmark.order.sizes import SIZES
-from shardmark.storage.compression import MAX_ROW_BYTES, LineTooLong, read_head
+from shardmark.storage import compression
+from shardmark.storage.compression import LineTooLong, read_head
 
 _LONE_RETURN = re.compile(rb"\r(?!\n)")
 _HEAD_BYTES = 1 << 16
@@ -35,8 +36,8 @@ class _LineFeed(io.TextIOBase):
 
     def read(self, size: int | None = -1) -> str:
         encoding = self._encodings[bool(self.byte)]
-        self.last_line = line = self.raw.readline(MAX_ROW_BYTES + 1)
-        if len(line) > MAX_ROW_BYTES:
+        self.last_line = line = self.raw.readline(compression.MAX_ROW_BYTES + 1)
+        if len(line) > compression.MAX_ROW_BYTES:
             raise LineTooLong
         self.byte += len(line)
         return line.decode(encoding, self._errors)

@@ -48,6 +48,7 @@ QUICK_REMOTE_BYTES = REQUEST_BYTES
 _LENIENT = json.JSONDecoder()
 _LINES_THAT_PARSE_BY_CHANCE = 3  # a line that is cut after a colon takes the next one for its value
 _SPACE = re.compile(r"\s*")
+_LINE_BASED_NAME = re.compile(r"\.(jsonl|ndjson)\b")
 _decode = msgspec.json.Decoder(dict).decode
 
 
@@ -261,7 +262,9 @@ class JsonLinesReader(Reader):
     def _has_lines(self, number: int, retrier: Retrier) -> bool:
         if number not in self._line_based:
             file = self.files[number]
-            self._line_based[number] = not file.size or _looks_line_based(read_head(file, retrier))
+            # The name saves a request. A compressed file is looked at in any case, once it is read.
+            is_believed = bool(file.protocol and file.codec and _LINE_BASED_NAME.search(file.name))
+            self._line_based[number] = not file.size or is_believed or _looks_line_based(read_head(file, retrier))
         return self._line_based[number]
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from shardmark.errors import DataError, summary
 from shardmark.order.sizes import SIZES
-from shardmark.storage.compression import CODECS, CORRUPT_STREAM, MAX_ROW_BYTES, LineTooLong
+from shardmark.storage import compression
+from shardmark.storage.compression import CODECS, CORRUPT_STREAM, LineTooLong
 from shardmark.storage.fetch import REQUEST_BYTES, read_range
 from shardmark.storage.files import File
 from shardmark.storage.retry import Retrier
@@ -45,7 +46,7 @@ def read_plain(file: File, start: int, stop: int, retrier: Retrier) -> tuple[int
     if last := data.find(b"\n", last_byte) + 1:
         return base + first, data[first:last]
     last_line_start = base + data.rfind(b"\n") + 1
-    rest = _rest_of_line(file, base + len(data), last_line_start + MAX_ROW_BYTES, retrier)
+    rest = _rest_of_line(file, base + len(data), last_line_start + compression.MAX_ROW_BYTES, retrier)
     if rest is None:
         raise LineTooLong(last_line_start)
     return base + first, data[first:] + rest
@@ -107,7 +108,10 @@ class _PendingLines:
 
     def add(self, part: bytes) -> list[Lines]:
         """Take in more decompressed bytes, and return the chunks that are now full."""
-        if self._open_bytes + len(part) > MAX_ROW_BYTES and b"\n" not in part[: MAX_ROW_BYTES - self._open_bytes + 1]:
+        if (
+            self._open_bytes + len(part) > compression.MAX_ROW_BYTES
+            and b"\n" not in part[: compression.MAX_ROW_BYTES - self._open_bytes + 1]
+        ):
             raise LineTooLong
         found = split_lines(part)
         rest = b"" if part.endswith(b"\n") else found.pop()

@@ -19,6 +19,7 @@ from shardmark.order.sizes import SIZES
 from shardmark.pipeline import origins
 from shardmark.pipeline.block import Block, Row, Skip
 from shardmark.pipeline.lane import FaultPolicy, Lane
+from shardmark.pipeline.tokens import Tokens
 from shardmark.storage.files import File
 from shardmark.storage.listing import Listing
 from shardmark.storage.retry import Retrier
@@ -208,6 +209,7 @@ class Reader(ABC):
     pure = True  # it runs none of the user's code, so a thread may read ahead
     runs_generator = False  # it has no files, so only its rows tell what its data is
     reads_file_by_file = True  # false for a generator's shards, and for a whole chain that datasets runs
+    tokens: Tokens | None = None  # if its files hold tokens
 
     def __init__(self, listing: Listing, policy: FaultPolicy) -> None:
         self.listing = listing
@@ -250,6 +252,10 @@ class Reader(ABC):
     def footprint(self, file: int) -> Footprint:
         """The memory that reading needs, judged by this one file."""
         return Footprint(3 * SIZES.piece // 2, SIZES.piece)
+
+    def count_text_bytes(self, file: int) -> float | None:
+        """About the size of all of a file's rows as text, if that needs no look at them."""
+        return None
 
     def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
         """About how many parts the files have that are best read whole. By default, each file is one."""

@@ -18,7 +18,8 @@ from shardmark.formats.byte_ranges import ByteRangeReader, byte_piece
 from shardmark.formats.reader import Bounds, FilePiece, Profile, Reading, StreamFiles
 from shardmark.pipeline.block import Block, join
 from shardmark.pipeline.origins import Address
-from shardmark.storage.compression import MAX_ROW_BYTES, LineTooLong
+from shardmark.storage import compression
+from shardmark.storage.compression import LineTooLong
 from shardmark.storage.fetch import REQUEST_BYTES, read_range
 from shardmark.storage.files import File
 from shardmark.storage.retry import Retrier
@@ -96,7 +97,7 @@ class TextReader(ByteRangeReader):
         """The first byte from this one on at which a row may begin."""
         start, step = byte - 1, 4096
         while byte and self._edge and start < file.size:
-            if start - byte > MAX_ROW_BYTES:
+            if start - byte > compression.MAX_ROW_BYTES:
                 raise LineTooLong
             found = self._edge.search(read_range(file, start, start + step + _LOOKAHEAD_BYTES, retrier))
             if found and found.start() < step:

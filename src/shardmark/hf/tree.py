@@ -189,11 +189,13 @@ def split_entry(entry: Any) -> tuple[str, str]:
 def locations_of(leaf: Step) -> list[Location]:
     builder = builder_of(leaf)
     config = builder and DownloadConfig(token=builder.token, storage_options=builder.storage_options)
-    locations = []
-    for chain, url in map(split_entry, file_entries(leaf)[1]):
-        url, options = _prepare_path_and_storage_options(url, config) if "://" in url else (url, {})
-        locations.append(Location(url, options, chain))
-    return locations
+    return [location_of(url, config, chain) for chain, url in map(split_entry, file_entries(leaf)[1])]
+
+
+def location_of(url: str, config: DownloadConfig | None, chain: str = "") -> Location:
+    """With the options that datasets would give its file system."""
+    url, options = _prepare_path_and_storage_options(url, config) if "://" in url else (url, {})
+    return Location(url, options, chain)
 
 
 def _entry_url(entry: Any) -> Any:

@@ -1,13 +1,15 @@
 """A dataloader for torchtitan's trainer and validator."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from shardmark.dataset import StatefulIterableDataset, as_recipe
+from shardmark.dataset import as_recipe
 from shardmark.integrations import _needs
 from shardmark.loader.loader import StatefulDataLoader
+from shardmark.stages.pack import pack
+from shardmark.stages.pack_options import Packing
 
 with _needs("torchtitan"):
     from tokenizers import Tokenizer
@@ -63,13 +65,24 @@ class ResumableDataLoader(BaseDataLoader):
         num_tokens_per_microbatch: int,
         **unused: Any,
     ) -> None:
-        if config.max_num_documents is not None:
-            raise ValueError("ResumableDataLoader cannot limit the documents of a batch: leave max_num_documents out.")
-        seq_len = min(max_context_length, num_tokens_per_microbatch)
-        packed = _packed(as_recipe(config.dataset()), tokenizer, config.column, seq_len)
+        self.max_num_documents = config.max_num_documents
+        packing = Packing(
+            min(max_context_length, num_tokens_per_microbatch),
+            "concat",
+            eos_token_id=False if tokenizer.eos_id is None else tokenizer.eos_id,
+            bos_token_id=getattr(tokenizer, "bos_id", None),
+            position_ids=True,
+            shift=True,
+            columns=[],
+        )
+        if config.max_num_documents is not None:  # a microbatch is then one sequence, whose padding has no source
+            limits = {"most_documents": config.max_num_documents, "context": max_context_length}
+            packing = replace(packing, seq_len=num_tokens_per_microbatch, source_ids=True, **limits)
+        tokenized = as_recipe(config.dataset()).tokenize(_encoder_of(tokenizer), config.column)
+        packed = tokenized._then(pack(tokenized._node, packing))
         self.loader = StatefulDataLoader(
             packed.repeat(None) if config.repeat else packed,
-            num_tokens_per_microbatch // seq_len,
+            num_tokens_per_microbatch // packing.seq_len,
             num_workers=config.num_workers,
             rank=dp_rank,
             world_size=dp_world_size,
@@ -86,7 +99,8 @@ class ResumableDataLoader(BaseDataLoader):
 
     def __iter__(self) -> Iterator[Any]:
         for batch in self.loader:
-            rows = zip(*(batch[name].numpy() for name in ("input_ids", "labels", "position_ids")))
+            length = int((batch["source_ids"] >= 0).sum()) if self.max_num_documents else None
+            rows = zip(*(batch[name][:, :length].numpy() for name in ("input_ids", "labels", "position_ids")))
             yield self._collate([TextSequence(input_ids=ids, labels=labels, positions=at) for ids, labels, at in rows])
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,17 +113,10 @@ class ResumableDataLoader(BaseDataLoader):
         self.loader.close()
 
 
-def _packed(data: StatefulIterableDataset, tokenizer: Any, column: str, seq_len: int) -> StatefulIterableDataset:
-    """Each document between BOS and EOS, as torchtitan's own loader has it."""
+def _encoder_of(tokenizer: Any) -> Any:
+    """Without BOS and EOS, which ``pack`` puts around each document as torchtitan's own loader does."""
     encode: Any = partial(tokenizer.encode, add_bos=False, add_eos=False)
     if type(tokenizer).encode is HuggingFaceTokenizer.encode:
         encode = Tokenizer.from_str(tokenizer.tokenizer.to_str())  # in this form it can take the fast path
         encode.post_processor = None
-    return data.tokenize(encode, column).pack(
-        seq_len,
-        position_ids=True,
-        shift=True,
-        columns=[],
-        bos_token_id=getattr(tokenizer, "bos_id", None),
-        eos_token_id=False if tokenizer.eos_id is None else tokenizer.eos_id,
-    )
+    return encode

@@ -16,6 +16,7 @@ from shardmark.integrations.trainer_view import Epochs, SizedEpochs
 from shardmark.integrations.trl_recipes import refuse_own_layout, standing_in
 from shardmark.loader.accelerated import rank_of, refuse_other_batches
 from shardmark.loader.loader import StatefulDataLoader
+from shardmark.runtime.boundaries import FIELDS
 
 with _needs("transformers"):
     from transformers import DefaultFlowCallback, Trainer, TrainerCallback
@@ -211,7 +212,7 @@ def _loader(trainer: Any, data: Any, batch_size: int, purpose: str) -> StatefulD
     args = trainer.args
     context = getattr(args, "dataloader_multiprocessing_context", None) if args.dataloader_num_workers else None
     rank, world_size = rank_of(trainer.accelerator, getattr(trainer.model, "_tp_size", None) or 1)
-    return StatefulDataLoader(
+    loader = StatefulDataLoader(
         data,
         batch_size,
         collate_fn=trainer._get_collator_with_removed_columns(trainer.data_collator, description=purpose),
@@ -226,3 +227,12 @@ def _loader(trainer: Any, data: Any, batch_size: int, purpose: str) -> StatefulD
         rank=rank,
         world_size=world_size,
     )
+    loader._model_fields = _boundary_fields_of(trainer.accelerator.unwrap_model(trainer.model))
+    return loader
+
+
+def _boundary_fields_of(model: Any) -> tuple[str, ...]:
+    """Trainer leaves out the columns that a model does not take, so these must be left out too."""
+    parameters = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return tuple(name for name in FIELDS if takes_any or name in parameters)

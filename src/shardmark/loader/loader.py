@@ -31,6 +31,7 @@ from shardmark.pipeline.origins import Origin
 from shardmark.planning.change import ChangeReport
 from shardmark.planning.in_use import without_finished_passes
 from shardmark.reports import explain
+from shardmark.runtime import boundaries
 from shardmark.runtime.adapter import Settings, Step
 from shardmark.runtime.collate import Collator
 from shardmark.runtime.failure import Failure
@@ -71,6 +72,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
 
     _lightning: TrainingBatches | None = None  # once Lightning iterates it
     _prefers_file_order = False  # as in ``Settings``
+    _model_fields: tuple[str, ...] | None = None  # of the boundaries, those that a trainer's model takes
     _marks_last = False  # whether a framework needs ``end_of_dataloader`` although it has not prepared the loader
 
     def __init__(
@@ -344,7 +346,9 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         | Keys | Cover |
         |---|---|
         | `epoch`, `step`, `samples`, `padding` | This epoch |
-        | `rows`, `tokens`, `skipped_rows`, `skipped_files`, `dropped_tokens` | The epoch on all ranks |
+        | `rows`, `skipped_rows`, `skipped_files` | The epoch on all ranks |
+        | `tokens`, `labelled_tokens` | The same for delivered `input_ids` without padding, and `labels` but for -100 |
+        | `dropped_tokens`, `overlong_rows` | The same for all that `pack` left out, and the rows that were too long |
         | `rows/NAME`, `tokens/NAME`, `passes/NAME` | The same for each source of a mixture |
         | `progress` | The share of the epoch that is done, by bytes on disk; the passes of an endless stream |
         | `retries`, `worker_restarts`, `wait_seconds` | This loader's life in this process |
@@ -497,6 +501,16 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
     def _adapter(self) -> LoaderAdapter:
         return self._adapters.current(self, self._settings())
 
+    def _boundary_fields(self) -> tuple[str, ...]:
+        nodes = (
+            [node for _, node in self.dataset._node.nodes()]
+            if isinstance(self.dataset, StatefulIterableDataset)
+            else []
+        )
+        if self._model_fields is not None:
+            return self._model_fields if any(node.restarts_positions for node in nodes) else ()
+        return boundaries.FIELDS if any(node.marks_boundaries for node in nodes) else ()
+
     def _settings(self) -> Settings:
         rank = self._rank
         if rank is None and self._group is None and self._accelerator:
@@ -505,7 +519,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             rank=find_rank(rank, self._group),
             batch_size=self.batch_size or 1,
             drop_last=self.drop_last,
-            collator=Collator(self.collate_fn, self.batch_sampler is not None),
+            collator=Collator(self.collate_fn, self.batch_sampler is not None, boundary_fields=self._boundary_fields()),
             timeout=self.timeout,
             num_workers=self.num_workers,
             prefetch_factor=max(1, self.prefetch_factor or 1),

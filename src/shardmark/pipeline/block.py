@@ -37,6 +37,7 @@ class Skip(NamedTuple):
     files: int
     message: str
     tokens: int = 0  # if it has some, it is no fault
+    is_overlong: bool = False  # those tokens are of a document that no sequence can hold
 
 
 @dataclass(slots=True)
@@ -121,8 +122,13 @@ def join(blocks: Sequence[Block]) -> Block:
     if not all(_same_kind(first, block) for block in filled[1:]):
         return Block([row for block in filled for row in block.rows()], tags, skips)
     parts = [block.data for block in filled]
-    data = list(chain.from_iterable(parts)) if first.table is None else pa.concat_tables(parts)
-    return Block(data, tags, skips, first.features, first.decode)
+    if first.table is None:
+        return Block(list(chain.from_iterable(parts)), tags, skips, first.features, first.decode)
+    try:
+        table = pa.concat_tables(parts)
+    except pa.ArrowInvalid:
+        table = pa.concat_tables(parts, promote_options="permissive")
+    return Block(table, tags, skips, first.features, first.decode)
 
 
 def _size_in_memory(value: Any) -> int:
@@ -164,7 +170,15 @@ def _same_kind(first: Block, second: Block) -> bool:
         return False
     if first.table is None or second.table is None:
         return first.table is second.table
-    return bool(first.table.schema.equals(second.table.schema))
+    ours, theirs = first.table.schema, second.table.schema
+    return bool(ours.equals(theirs) or (ours.names == theirs.names and all(map(_holds_ids, ours.types + theirs.types))))
+
+
+def _holds_ids(kind: pa.DataType) -> bool:
+    """Tokens come in several types, of which Arrow can find one that holds them all."""
+    return bool(
+        pa.types.is_large_list(kind) and pa.types.is_integer(kind.value_type) and kind.value_type != pa.uint64()
+    )
 
 
 def has_views(table: pa.Table) -> bool:

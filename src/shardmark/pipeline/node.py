@@ -22,6 +22,7 @@ from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import FaultPolicy, Gauge, Lane
 from shardmark.pipeline.needs import Counting, Look, Needs, Size
 from shardmark.pipeline.stream import TICKS, RowStream
+from shardmark.pipeline.tokens import Tokens
 
 C = TypeVar("C")
 Blocks = Iterator[tuple[Block, C]]
@@ -56,6 +57,10 @@ class Node(ABC, Generic[C]):
     """Whether its rows are tensors that are ready for a model, which a trainer must not prepare again."""
     tokens_a_row: int | None = None
     """The length of its rows, if it makes them all of one length."""
+    restarts_positions = False
+    """Whether its rows have ``position_ids`` that begin at 0 with each document."""
+    marks_boundaries = False
+    """Whether a batch of its rows is to get all else that keeps those documents apart in a model."""
     mixes_rows = False
     """Whether its order is meant to be a random one, and not that of the files."""
     keeps_neighbours = False
@@ -168,6 +173,15 @@ class Node(ABC, Generic[C]):
     def runs_user_code(self) -> bool:
         """Whether opening it runs a function or a generator of the user's, which may remember what it has seen."""
         return self.calls_functions() or any(node.runs_user_code() for node in self.inputs().values())
+
+    @property
+    def tokens(self) -> Tokens | None:
+        """What it knows of the ``input_ids`` of its rows, if it makes those itself."""
+        return None
+
+    def all_tokens(self) -> list[Tokens]:
+        """The same of this node and all below it."""
+        return [node.tokens for _, node in self.nodes() if node.tokens]
 
     @property
     def features(self) -> Mapping[str, Any] | None:

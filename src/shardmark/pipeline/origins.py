@@ -75,6 +75,7 @@ class Trace(NamedTuple):
 
     codes: tuple[int, ...]
     credits: tuple[Credit, ...]
+    is_padded: bool = False  # the sample has more tokens than it is credited with, and those are padding
 
     @property
     def rows(self) -> int:
@@ -89,6 +90,8 @@ class SharedCodes(tuple[int, ...]):
 
     rows_made = 0
     total: int | None = None
+    credits: tuple[Credit, ...] = ()  # of the whole batch
+    shares: dict[int, float] | None = None  # of its tokens, by the numbers of their sources
 
 
 Tag = int | Trace

@@ -22,9 +22,13 @@ _THREADS = 16
 def measure_file(source: Source, lane: Lane, file: int) -> Size:
     """The size of all of a file, from its first piece."""
     for piece in source.pieces(lane, Span(file), FILE_START, 0):
-        if sample := piece.rows and piece.load(np.arange(0, piece.rows, -(-piece.rows // _MEASURED_ROWS))):
-            rows = piece.rows * FULL / (piece.stop - piece.start)
-            return Size(rows, rows * content_bytes(sample) / max(1, len(sample)))
+        if not piece.rows:
+            continue
+        rows = piece.rows * FULL / (piece.stop - piece.start)
+        if nbytes := source.reader.count_text_bytes(file):
+            return Size(rows, nbytes * source.weights[file] / source.reader.files[file].size)
+        sample = piece.load(np.arange(0, piece.rows, -(-piece.rows // _MEASURED_ROWS)))
+        return Size(rows, rows * content_bytes(sample) / max(1, len(sample)))
     return Size(0, 0)
 
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from shardmark.checkpoint.plan import Consecutive, SourcePlan
 from shardmark.order.layout import Spread
+from shardmark.order.sizes import SIZES
 from shardmark.order.topology import LANES_PER_RANK
 from shardmark.pipeline.needs import Needs
 from shardmark.planning.look import FEW_FILES, FEW_UNITS, MOST_OPEN_PLACES, DataLook

@@ -53,7 +53,7 @@ def stream(recipe: Recipe, state: State, settings: Settings, lanes: list[int], s
 def totals(state: State) -> dict[str, float]:
     counts: dict[str, float] = {"epoch": state.epoch, "step": state.step, "samples": state.position}
     by_source = state.totals()
-    for key in ("rows", "tokens", "skipped_rows", "skipped_files"):
+    for key in ("rows", "tokens", "labelled_tokens", "skipped_rows", "skipped_files", "overlong_rows"):
         counts[key] = sum(getattr(each, key) for each in by_source.values())
     counts["dropped_tokens"] = state.count_dropped_tokens()
     for name, each in sorted(by_source.items()):

@@ -15,7 +15,7 @@ from shardmark.planning.shapes import ordinary
 from shardmark.planning.trials import read_on_trial
 from shardmark.runtime.recipe import Recipe
 from shardmark.sources.source import Source
-from shardmark.stages.pack_documents import list_lengths
+from shardmark.stages.token_counts import count_tokens
 
 _TRIAL_DRAWS = 256
 
@@ -78,6 +78,5 @@ def _measure_draws(stream: RowStream) -> tuple[float, float]:
     block = stream.take(_TRIAL_DRAWS)
     if not block.tags:
         return 0, 1
-    has_ids = "input_ids" in block.column_names()
-    tokens = max(1.0, float(list_lengths(block, "input_ids").mean())) if has_ids else 1.0
+    tokens = max(1.0, count_tokens(block).tokens.total() / len(block))
     return sum(trace(tag).rows for tag in block.tags) / len(block), tokens

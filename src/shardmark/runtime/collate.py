@@ -14,6 +14,7 @@ from shardmark.order.seeds import derive_seed
 from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.seeding import seeded
+from shardmark.runtime.boundaries import positions_of, with_boundaries
 from shardmark.runtime.failure import attempt
 from shardmark.stages.pack_sequences import packed_batch
 
@@ -26,9 +27,17 @@ class Collator:
     batched: bool = False
     seed: int = 0
     returns_failures: bool = False  # and does not raise
+    boundary_fields: tuple[str, ...] = ()  # those that it adds to a batch of packed sequences
 
     def __call__(self, samples: list[Any], *place: int) -> Any:
         """``place`` says where the batch is in the order, and seeds the function."""
+        if not self.boundary_fields:
+            return self._collate(samples, place)
+        positions = positions_of(samples)
+        lacks_labels = positions is not None and "labels" not in samples[0]
+        return with_boundaries(self._collate(samples, place), positions, self.boundary_fields, lacks_labels)
+
+    def _collate(self, samples: list[Any], place: tuple[int, ...]) -> Any:
         if self.batched and self.function is default_collate and (batch := _from_plain_rows(samples)) is not None:
             return batch
         draws_nothing = self.function in (default_collate, default_convert)
@@ -39,7 +48,7 @@ class Collator:
     def collate_block(self, lane: Lane, block: Block, start: int) -> Any:
         """A batch of a lane's samples from number ``start`` on."""
         if self.batched and self.function is default_collate and (batch := _from_columns(block)) is not None:
-            return batch
+            return with_boundaries(batch, None, self.boundary_fields, False) if self.boundary_fields else batch
         epoch = int(lane.key[0])
         return self(lane.rows(block), epoch, lane.index, start)
 

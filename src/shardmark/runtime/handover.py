@@ -99,4 +99,4 @@ class Receiver:
 
 def _as_part(value: Any) -> Part:
     samples, tags = value
-    return Part(list(samples), [tag if isinstance(tag, int) else Trace(*map(tuple, tag)) for tag in tags])
+    return Part(list(samples), [tag if isinstance(tag, int) else Trace(tuple(tag[0]), tuple(tag[1])) for tag in tags])

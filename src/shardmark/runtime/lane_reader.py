@@ -15,6 +15,7 @@ from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
 from shardmark.pipeline.origins import PASS_SHIFT, source_and_pass
 from shardmark.runtime.jobs import Run, pickle_samples
+from shardmark.stages.token_counts import count_tokens
 
 _FORWARD_SAMPLES = 256  # at a time
 
@@ -74,23 +75,33 @@ class LaneReader:
         self._count += len(block)
         self._totals = {name: copy.copy(totals) for name, totals in self._totals.items()}  # cursors hold the old ones
         self._credit_rows(block)
+        self._credit_tokens(block)
         for skip in block.skips:
             totals = self._totals.setdefault(skip.source, Totals())
             totals.faults += not skip.tokens
             totals.dropped_tokens += skip.tokens
+            totals.overlong_rows += skip.is_overlong
             totals.skipped_rows += skip.rows
             totals.skipped_files += skip.files
         return block
 
     def _credit_rows(self, block: Block) -> None:
         plain_rows = [tag >> PASS_SHIFT for tag in block.tags if isinstance(tag, int)]
-        credits = [(key, plain_rows.count(key), 0) for key in set(plain_rows)]
+        credits = [(key, plain_rows.count(key)) for key in set(plain_rows)]
         if len(plain_rows) < len(block):
-            traces = (tag for tag in block.tags if not isinstance(tag, int))
-            credits += [(code >> PASS_SHIFT, rows, tokens) for each in traces for code, rows, tokens in each.credits]
-        for key, rows, tokens in credits:
+            by_pass: dict[int, int] = {}
+            for code, rows, _ in (credit for tag in block.tags if not isinstance(tag, int) for credit in tag.credits):
+                by_pass[code >> PASS_SHIFT] = by_pass.get(code >> PASS_SHIFT, 0) + rows
+            credits += by_pass.items()
+        for key, rows in credits:
             source, passes = source_and_pass(key)
             totals = self._totals.setdefault(self._branches[source], Totals())
             totals.rows += rows
-            totals.tokens += tokens
             totals.passes = max(totals.passes, passes)
+
+    def _credit_tokens(self, block: Block) -> None:
+        counts = count_tokens(block)
+        for source, tokens in counts.tokens.items():
+            totals = self._totals.setdefault(self._branches[source], Totals())
+            totals.tokens += tokens
+            totals.labelled_tokens += counts.labelled[source]

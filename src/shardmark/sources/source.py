@@ -19,6 +19,7 @@ from shardmark.pipeline.lane import Lane, all_columns
 from shardmark.pipeline.needs import Counting
 from shardmark.pipeline.node import Blocks, Node
 from shardmark.pipeline.read_ahead import Cost, ReadAhead
+from shardmark.pipeline.tokens import Tokens
 from shardmark.sources.holdout import Holdout, Selection
 from shardmark.sources.numbering import RowNumbers
 from shardmark.storage.files import describe_files
@@ -115,6 +116,10 @@ class Source(Node[object]):
     @property
     def gives_rows_once(self) -> bool:  # type: ignore[override]
         return self.has_sizes
+
+    @property
+    def tokens(self) -> Tokens | None:
+        return self.described.tokens
 
     @property
     def lets_code_pick_rows(self) -> bool:

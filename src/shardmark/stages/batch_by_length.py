@@ -18,7 +18,8 @@ from shardmark.pipeline.node import AnyNode, Blocks
 from shardmark.pipeline.origins import Trace, trace
 from shardmark.pipeline.stage import Stage, WindowCursor
 from shardmark.pipeline.stream import RowStream
-from shardmark.stages.pack_documents import IGNORED, list_lengths, per_token_columns
+from shardmark.pipeline.tokens import IGNORED
+from shardmark.stages.pack_documents import list_lengths, per_token_columns
 
 _MOST_PADDING = 0.045  # of a window's batches
 

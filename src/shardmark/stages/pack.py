@@ -2,8 +2,8 @@
 
 import bisect
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import compress
 from typing import Annotated, Any
 
@@ -17,17 +17,19 @@ from shardmark.checkpoint.state import State
 from shardmark.order.seeds import derive_seed, permutation
 from shardmark.order.topology import largest_divisor
 from shardmark.pipeline import checks
-from shardmark.pipeline.block import Skip
+from shardmark.pipeline.block import Block, Skip
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.needs import Look, Needs, Size
 from shardmark.pipeline.node import AnyNode, Blocks
 from shardmark.pipeline.origins import NOWHERE, first_code
 from shardmark.pipeline.stage import S, Stage, StageCursor, WindowCursor, moved_on
 from shardmark.pipeline.stream import RowStream
-from shardmark.stages.pack_documents import IGNORED, Documents, Segment
+from shardmark.pipeline.tokens import IGNORED
+from shardmark.stages.pack_documents import Documents, Segment
 from shardmark.stages.pack_losses import check_features
+from shardmark.stages.pack_options import USUAL_WINDOW, Packing
 from shardmark.stages.pack_sequences import SequenceFormat
-from shardmark.stages.tokenize import DOCUMENTS, Tokenize, special_id
+from shardmark.stages.tokenize import DOCUMENTS, special_id
 from shardmark.stages.transform import Transform
 
 _LEAST_SEQUENCES = 100  # for each lane, which drops half a sequence on average
@@ -38,55 +40,40 @@ _SEQUENCES_FOR_ONE_DROPPED = 200  # which is 0.5%
 _MOST_BYTES_PER_TOKEN = 10_000
 _STRICTEST_FILTER = 1000
 
-_WINDOW = 256  # sequences
-_MOST_WINDOW_TOKENS = 1 << 23  # unless the user names a window
+_MOST_WINDOW_TOKENS = 1 << 23  # of the default window
 _LEAST_WINDOW = 8
 _MOST_EXCESS_TOKENS = 1 << 20  # by which a window goes on to the end of a group of documents
 _TOKENS_AT_A_TIME = 1 << 18
 _FIRST_DOCUMENTS = 4  # of a window, which tell how long its documents are
 
 
-@dataclass(frozen=True)
-class Packing:
-    """The arguments of ``pack``."""
-
-    seq_len: int
-    mode: str
-    eos_token_id: int | None
-    pad_token_id: int | None
-    position_ids: bool
-    labels: bool
-    columns: Sequence[str] | None
-    window: int | None
-    remainder: str
-    bos_token_id: int | None
-    shift: bool
-    source_ids: bool
-
-
 def pack(parent: AnyNode, packing: Packing) -> AnyNode:
-    return ConcatPack(parent, packing) if packing.mode == "concat" else WholePack(parent, packing)
+    settled = packing.settled_for(parent)
+    node = (ConcatPack if settled.mode == "concat" else WholePack)(parent, settled)
+    node.truncates_unasked = packing.overlong is None and settled.overlong == "truncate"
+    return node
 
 
 class Pack(Stage[S]):
     """What both modes share."""
 
     makes_batches = True
+    truncates_unasked = False
 
     def __init__(self, parent: AnyNode, packing: Packing) -> None:
-        eos = special_id(parent, "eos_token_id") if packing.eos_token_id is None else packing.eos_token_id
-        if eos is None:
-            raise ValueError(
-                "pack puts EOS after each document, and no tokenizer tells its id: pass eos_token_id=, or False."
-            )
+        eos = packing.eos_token_id
         separator = None if eos is False else eos
         pads = (packing.pad_token_id, separator, special_id(parent, "eos_token_id"), 0)
         named_pad = next(pad for pad in pads if pad is not None)  # the tokenizer has its own line of the fingerprint
         own_pad = special_id(parent, "pad_token_id")
         self.pad = named_pad if packing.pad_token_id is not None or own_pad is None else own_pad
         self.packing = packing
-        has_own_ids = _has_only_ids(parent)
-        columns = () if packing.columns is None and has_own_ids else packing.columns
+        self.restarts_positions, self.marks_boundaries = packing.position_ids, packing.boundaries
+        has_own_ids, tokens = _has_only_ids(parent), parent.all_tokens()
+        gets_labels = any(each.has_labels for each in tokens) and (
+            packing.columns is None or "labels" in packing.columns
+        )
+        columns = ["labels"] * gets_labels if packing.columns is None and has_own_ids else packing.columns
         if packing.columns is None:
             check_features(parent.features or {})
         # Where documents do not attend to each other, none can predict the next one's first token.
@@ -100,6 +87,10 @@ class Pack(Stage[S]):
             self.joins_labels,
             has_own_ids,
             refuses_media=packing.columns is None,
+            drops_leading_eos=any(each.are_from_files for each in tokens),
+            fills_labels=gets_labels,
+            overlong=packing.overlong or "split",
+            seq_len=packing.seq_len,
         )
         has_labels = packing.labels or packing.remainder == "pad" or packing.mode == "whole"  # they mark the padding
         self.format = SequenceFormat(
@@ -113,19 +104,25 @@ class Pack(Stage[S]):
         if packing.bos_token_id is not None:
             settings.append(f"bos={packing.bos_token_id}")
         if packing.mode == "whole":
-            settings += [f"pad={named_pad}", f"window={packing.window or _WINDOW}"]
+            settings += [f"pad={named_pad}", f"window={packing.window}"]
         elif packing.remainder == "pad":
             settings += [f"pad={named_pad}", "remainder=pad"]
         settings += [name for name in ("position_ids", "labels", "shift", "source_ids") if getattr(packing, name)]
+        if packing.overlong != "split":
+            settings.append(f"overlong={packing.overlong}")
+        if packing.most_documents:
+            settings.append(f"{packing.most_documents} documents of up to {packing.context}")
         super().__init__(parent, f"pack({', '.join(settings)})")
 
     def count_teams(self, look: Look, needs: Needs) -> int:
         return needs.lanes if look.lanes_are_pinned else super().count_teams(look, needs)
 
     def derive_features(self) -> Mapping[str, Any] | None:
-        if self.documents.columns is None or self.documents.columns:  # the types of carried columns are the rows' own
+        columns, fills_labels = self.documents.columns, self.documents.fills_labels
+        if columns is None or len(columns) > fills_labels:  # the types of carried columns are the rows' own
             return None
-        added = {"position_ids": self.format.position_ids, "labels": self.format.labels or self.packing.shift}
+        has_labels = self.format.labels or self.packing.shift or fills_labels
+        added = {"position_ids": self.format.position_ids, "labels": has_labels}
         names = ["input_ids", *compress(added, added.values()), *["source_ids"] * self.packing.source_ids]
         return dict.fromkeys(names, List(Value("int64"), self.packing.seq_len))
 
@@ -137,6 +134,15 @@ class Pack(Stage[S]):
 
     def input_lane(self, lane: Lane) -> Lane:
         return replace(lane, wants=self.documents.wants)
+
+    def read(self, lane: Lane, block: Block) -> tuple[list[Segment], tuple[Skip, ...]]:
+        documents, skips = self.documents.read(lane, block)
+        if self.truncates_unasked and any(skip.is_overlong for skip in skips):
+            lane.context.retrier(0).warn(
+                f"Some chats have over {self.packing.seq_len} tokens, and lose their ends. stats() counts them. "
+                'To choose, pass pack(..., overlong="truncate"), or "drop" or "split".'
+            )
+        return documents, skips
 
     def padding(self, like: Segment) -> Segment:
         """A sequence's length of padding, with the columns of a segment."""
@@ -194,7 +200,7 @@ class ConcatPack(Pack[ConcatCursor]):
     def warning_at_end(self, state: State) -> str | None:
         dropped = state.count_dropped_tokens()
         tokens = dropped + state.position * self.packing.seq_len
-        if dropped <= max(self.packing.seq_len, tokens / 100):
+        if dropped <= max(self.packing.seq_len, tokens / 100) or self.packing.overlong != "split":
             return None
         return (
             f"pack dropped {dropped:,} of about {tokens:,} tokens ({dropped / tokens:.1%}) in this epoch, at the "
@@ -202,16 +208,21 @@ class ConcatPack(Pack[ConcatCursor]):
         )
 
     def blocks(self, rows: RowStream, lane: Lane, cursor: ConcatCursor) -> Blocks[ConcatCursor]:
-        cutter = _Cutter(self.packing.seq_len, self.joins_labels)
+        cutter = _Cutter(self.packing.seq_len, self.joins_labels, self.packing.most_documents)
         tokens_out = cursor.tokens_out
         skips: tuple[Skip, ...] = ()
         group_start = rows.bookmark()
         while block := rows.next(cursor.group_rows) if tokens_out else rows.next_few(DOCUMENTS):
-            group, bad = self.documents.read(lane, block)
+            group, bad = self.read(lane, block)
             documents = group
+            if context := self.packing.context:
+                documents = [part for document in group for part in document.cut_to(context)]
             if tokens_out:
-                documents, bad = _after(group, cursor, rows), ()  # its skips went out with its first sequence
+                _verify(group, cursor, rows)
+                documents, bad = _after(documents, tokens_out), ()  # its skips went out with its first sequence
             if full := cutter.add(documents):
+                if self.packing.most_documents:
+                    full = list(map(self._padded, full))
                 if cutter.tokens_out:
                     skips, bad = skips + bad, ()
                 after = _cursor_within(group, len(block), group_start, cutter.tokens_out, rows)
@@ -222,18 +233,23 @@ class ConcatPack(Pack[ConcatCursor]):
         if cutter.open and not cutter.room:
             last.append(cutter.open)
         elif cutter.open and self.packing.remainder == "pad":
-            last.append([*cutter.open, self.padding(cutter.open[0])._replace(stop=cutter.room)])
+            last.append(self._padded(cutter.open))
         elif cutter.open:
             branch = lane.context.origins.branch(first_code(cutter.open[0].trace))
             skips += (Skip(branch, 0, 0, "", tokens=self.packing.seq_len - cutter.room),)
         if last or skips:
             yield self.format.block(lane, last, skips), ConcatCursor(group_start, 0)
 
+    def _padded(self, sequence: list[Segment]) -> list[Segment]:
+        room = self.packing.seq_len - sum(segment.length for segment in sequence)
+        return [*sequence, self.padding(sequence[0])._replace(stop=room)] if room else sequence
+
 
 class _Cutter:
     """Lays documents end to end, and cuts off full sequences. If it ``joins_labels``, each waits for one more token."""
 
-    def __init__(self, seq_len: int, joins_labels: bool) -> None:
+    def __init__(self, seq_len: int, joins_labels: bool, most_documents: int | None) -> None:
+        self._most_documents = most_documents
         self._seq_len = seq_len
         self._joins_labels = joins_labels
         self.open: list[Segment] = []
@@ -252,11 +268,15 @@ class _Cutter:
             if rest.length:
                 self.open.append(rest)
                 self.room -= rest.length
+                if len(self.open) == self._most_documents:
+                    full.append(self.open)
+                    self.open, self.room, self.tokens_out = [], self._seq_len, rest.stop
         return full
 
 
 def _cursor_within(group: list[Segment], size: int, start: Bookmark, tokens_out: int, rows: RowStream) -> ConcatCursor:
-    whole = [document.trace for document in group if document.stop <= tokens_out]
+    """Documents are counted as rows of the input, which they are not if some rows were left out."""
+    whole = [document.trace for document in group if document.stop <= tokens_out] if len(group) == size else []
     of_whole = rows.check_of(whole) if whole else 0
     return ConcatCursor(start, tokens_out, _check_of_tokens(group, tokens_out, rows), len(whole), of_whole, size)
 
@@ -269,11 +289,15 @@ def _check_of_tokens(group: list[Segment], tokens_out: int, rows: RowStream) -> 
     return rows.check_of((document.trace for document in begun), sum(document.stop**2 for document in begun))
 
 
-def _after(documents: list[Segment], cursor: ConcatCursor, rows: RowStream) -> list[Segment]:
-    """What is left of the group in which a resume begins."""
+def _verify(group: list[Segment], cursor: ConcatCursor, rows: RowStream) -> None:
+    """Raise unless a resume begins in the group that the cursor was saved in."""
     tokens = cursor.tokens_out
-    checks.compare(cursor.check if rows.has_checks else 0, _check_of_tokens(documents, tokens, rows))
-    require(documents and tokens <= documents[-1].stop, "a cursor lies beyond its documents, or a function has changed")
+    checks.compare(cursor.check if rows.has_checks else 0, _check_of_tokens(group, tokens, rows))
+    require(group and tokens <= group[-1].stop, "a cursor lies beyond its documents, or a function has changed")
+
+
+def _after(documents: list[Segment], tokens: int) -> list[Segment]:
+    """What is left of the group in which a resume begins."""
     left = [document for document in documents if document.stop > tokens]
     if left and left[0].start < tokens:
         _, left[0] = left[0].split(tokens - left[0].start)
@@ -286,7 +310,7 @@ class WholePack(Pack[WindowCursor]):
     def __init__(self, parent: AnyNode, packing: Packing) -> None:
         super().__init__(parent, packing)
         affordable = max(_LEAST_WINDOW, _MOST_WINDOW_TOKENS // packing.seq_len)
-        self._window = packing.window or min(_WINDOW, affordable)
+        self._window = min(USUAL_WINDOW, affordable) if packing.window == USUAL_WINDOW else packing.window
         self._most_excess: float = _MOST_EXCESS_TOKENS
         self.most_rows_held = self._window * packing.seq_len + DOCUMENTS
 
@@ -296,7 +320,7 @@ class WholePack(Pack[WindowCursor]):
     def following(self, plan: StagePlan, inputs: dict[str, AnyNode]) -> AnyNode:
         """A plan of format 2 has the window of the label, and always reads whole groups."""
         node = self.with_parent(inputs[""])
-        node._window = plan.window or self.packing.window or _WINDOW
+        node._window = plan.window or self.packing.window
         node._most_excess = _MOST_EXCESS_TOKENS if plan.window else math.inf
         return node
 
@@ -326,7 +350,7 @@ class WholePack(Pack[WindowCursor]):
             block = rows.next(max(1, min(affordable, DOCUMENTS - rows_in % DOCUMENTS)))
             if block is None:
                 break
-            group, bad = self.documents.read(lane, block)
+            group, bad = self.read(lane, block)
             documents += group
             skips += bad
             rows_in += len(block)
@@ -357,8 +381,8 @@ class WholePack(Pack[WindowCursor]):
 
 
 def _has_only_ids(node: AnyNode) -> bool:
-    """Whether nothing since ``tokenize`` can have added a per-token column, so that no other needs reading."""
-    if isinstance(node, Tokenize):
+    """Whether nothing since the ids were made can have added a per-token column, so that no other needs reading."""
+    if node.tokens:
         return True
     may_add = isinstance(node, Transform) and node.kind is not Kind.FILTERS
     inputs = node.inputs().values()

@@ -1,7 +1,7 @@
 """The way into ``pack``: from a block of rows to documents, whose per-token columns lie end to end in arrays."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from numbers import Number
@@ -15,11 +15,9 @@ from numpy.typing import NDArray
 
 from shardmark.pipeline.block import Block, Skip
 from shardmark.pipeline.lane import FaultPolicy, Lane
-from shardmark.pipeline.origins import Trace, trace
+from shardmark.pipeline.origins import Trace, first_code, trace
+from shardmark.pipeline.tokens import IGNORED
 from shardmark.stages.pack_losses import MODEL_INPUTS, check_rows
-
-IGNORED = -100
-"""The label that losses leave out."""
 
 _NOT_CARRIED = ("input_ids", "attention_mask", "position_ids")  # the last two would be wrong after packing
 _NO_LIST = -1  # in place of a length
@@ -66,6 +64,10 @@ class Documents:
     joins_labels: bool  # so that a document's last label is the next one's first token
     has_own_ids: bool  # ``tokenize`` made them, so a mask among the columns is not theirs
     refuses_media: bool
+    drops_leading_eos: bool = False  # token files may have it in front of a document
+    fills_labels: bool = False  # a row that has none gets its ids, since those of other sources have some
+    overlong: str = "split"  # what becomes of a document of over ``seq_len`` tokens
+    seq_len: int = 0
 
     def wants(self, column: str) -> bool:
         if self.columns is None or column == "input_ids" or column in self.columns:
@@ -78,6 +80,8 @@ class Documents:
         columns = per_token_columns(block) if self.columns is None else self.columns
         if self.refuses_media:
             check_rows(lane, block, [*_NOT_CARRIED, *columns])
+        if self.fills_labels:
+            block, columns = _with_labels(block), list(dict.fromkeys([*columns, "labels"]))
         flatten = partial(_flatten_all, [name for name in columns if name not in _NOT_CARRIED], not self.has_own_ids)
         try:
             arrays, lengths = flatten(block)
@@ -86,6 +90,8 @@ class Documents:
             arrays, lengths = flatten(block)
         if not block.tags:
             return [], block.skips
+        if self.drops_leading_eos and self.eos is not None:
+            arrays, lengths = self._without_leading_eos(arrays, lengths)
         if self.bos is not None:
             arrays, lengths = self._with_bos(arrays, lengths)
         if self.eos is not None:
@@ -94,7 +100,30 @@ class Documents:
         first_label = self._shift_labels(arrays, ends[lengths > 0]) if self.shifts and ends[-1] else IGNORED
         spans = zip(pairwise([0, *ends.tolist()]), block.tags)
         documents = [Segment(arrays, start, stop, trace(tag), True, first_label) for (start, stop), tag in spans]
-        return [each for each in documents if each.length or self.eos is not None], block.skips
+        if self.eos is None:
+            documents = [each for each in documents if each.length]
+        if self.overlong == "split" or lengths.max() <= self.seq_len:
+            return documents, block.skips
+        return self._without_overlong(lane, documents, block.skips)
+
+    def _without_overlong(
+        self, lane: Lane, documents: list[Segment], skips: tuple[Skip, ...]
+    ) -> tuple[list[Segment], tuple[Skip, ...]]:
+        kept = []
+        for document in documents:
+            length = document.length if document.length <= self.seq_len else self.seq_len * (self.overlong != "drop")
+            kept += [document._replace(stop=document.start + length)] * bool(length)
+            if length < document.length:
+                source = lane.context.origins.branch(first_code(document.trace))
+                skips += (Skip(source, 0, 0, "", tokens=document.length - length, is_overlong=True),)
+        return kept, skips
+
+    def _without_leading_eos(self, arrays: Arrays, lengths: NDArray[Any]) -> tuple[Arrays, NDArray[Any]]:
+        starts = np.cumsum(lengths) - lengths
+        leads = (lengths > 1) & (_at(arrays["input_ids"], starts) == self.eos)
+        if not leads.any():
+            return arrays, lengths
+        return {name: np.delete(array, starts[leads]) for name, array in arrays.items()}, lengths - leads
 
     def _with_bos(self, arrays: Arrays, lengths: NDArray[Any]) -> tuple[Arrays, NDArray[Any]]:
         """BOS takes the values of its document's first token. It is masked if the labels are the user's."""
@@ -133,6 +162,14 @@ class Documents:
         if name != "labels":
             return np.where(lengths > 0, last, 0)
         return np.where((lengths > 0) & (last != IGNORED), self.eos or 0, IGNORED)
+
+
+def _with_labels(block: Block) -> Block:
+    if block.table is None:
+        return replace(block, data=[{"labels": row.get("input_ids")} | row for row in block.data])
+    names = block.table.column_names
+    lacks_labels = "labels" not in names and "input_ids" in names
+    return replace(block, data=block.table.append_column("labels", block.table["input_ids"])) if lacks_labels else block
 
 
 def _at(array: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:

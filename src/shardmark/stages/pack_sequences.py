@@ -11,7 +11,8 @@ import torch
 from shardmark.pipeline.block import Block, Row, Skip
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.origins import NOWHERE, Trace
-from shardmark.stages.pack_documents import IGNORED, Arrays, Segment
+from shardmark.pipeline.tokens import IGNORED
+from shardmark.stages.pack_documents import Arrays, Segment
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,13 @@ class PackedSequence:
     segments: list[Segment]
     sources: list[int]  # of each segment, if the format has them
 
+    def count_labels(self, segment: Segment) -> int:
+        """Of a segment that is no padding."""
+        first = segment.start + (not self.format.are_shifted)
+        if "labels" in segment.arrays:
+            return int(np.count_nonzero(segment.arrays["labels"][first : segment.stop] != IGNORED))
+        return segment.stop - first if self.format.labels else 0
+
     def __sizeof__(self) -> int:
         return self.format.seq_len * sum(array.itemsize for array in self.segments[0].arrays.values())
 
@@ -100,4 +108,4 @@ def _trace(sequence: list[Segment]) -> Trace:
         if origin.codes:
             codes += origin.codes
             credits.append((origin.codes[0], origin.rows if is_first else 0, stop - start))
-    return Trace(tuple(dict.fromkeys(codes)), tuple(credits))
+    return Trace(tuple(dict.fromkeys(codes)), tuple(credits), sequence[-1].trace is NOWHERE)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from datasets import List, Value
+from numpy.typing import NDArray
 
 from shardmark.checkpoint.cursor import START
 from shardmark.checkpoint.plan import Kind
@@ -18,6 +19,7 @@ from shardmark.pipeline.node import AnyNode, Blocks
 from shardmark.pipeline.origins import Tag, Trace, trace
 from shardmark.pipeline.stage import Stage, StageCursor
 from shardmark.pipeline.stream import RowStream
+from shardmark.pipeline.tokens import Tokens
 from shardmark.stages.encoder import Disagreement, encoder_for
 
 DOCUMENTS = 64
@@ -35,6 +37,7 @@ class Tokenize(Stage[StageCursor]):
         super().__init__(parent, "")
         self.encoder = encoder_for(tokenizer, fast)
         self.column = column
+        self.inputs_used = [column]  # the columns that it reads, and replaces
         self.skips_rows = self.policy.skip
 
     def fingerprint(self) -> Fingerprint:
@@ -51,8 +54,13 @@ class Tokenize(Stage[StageCursor]):
 
     def derive_features(self) -> Mapping[str, Any] | None:
         features = self.parent.features
-        others = {name: each for name, each in (features or {}).items() if name != self.column}
-        return features and others | {"input_ids": List(Value("int64"))}
+        others = {name: each for name, each in (features or {}).items() if name not in self.inputs_used}
+        added = ["input_ids", *["labels"] * self.tokens.has_labels]
+        return features and others | dict.fromkeys(added, List(Value("int64")))
+
+    @property
+    def tokens(self) -> Tokens:
+        return Tokens(self.encoder.own.eos_token_id, self.encoder.own.pad_token_id)
 
     def explained(self) -> Mapping[str, str]:
         return {"encoders": self.encoder.name}
@@ -69,7 +77,7 @@ class Tokenize(Stage[StageCursor]):
         self.label = f"tokenize({self.column!r}, tokenizer {self.encoder.identity})"
 
     def input_lane(self, lane: Lane) -> Lane:
-        return replace(lane, wants=lambda name: name == self.column or lane.wants(name))
+        return replace(lane, wants=lambda name: name in self.inputs_used or lane.wants(name))
 
     def blocks(self, rows: RowStream, lane: Lane, cursor: StageCursor) -> Blocks[StageCursor]:
         while block := rows.next_few(DOCUMENTS):
@@ -88,16 +96,16 @@ class Tokenize(Stage[StageCursor]):
     def _texts(self, block: Block) -> list[str]:
         texts = block.column(self.column)
         if others := set(map(type, texts)) - {str}:
-            raise TypeError(f"it is {others.pop().__name__}, not text")
+            hint = '; for chats, name the column "messages"' * (list in others)
+            raise TypeError(f"it is {others.pop().__name__}, not text{hint}")
         return texts
 
     def _check(self, row: Block) -> None:
         self._texts(row)[0].encode()  # half of a surrogate pair is legal JSON, but no text
         self.encoder.encode(self._texts(row))
 
-    def _tokenize(self, lane: Lane, block: Block) -> Block:
-        if not block.tags:
-            return block
+    def _encode(self, lane: Lane, block: Block) -> tuple[dict[str, NDArray[Any]], NDArray[np.int64]]:
+        """The new columns with all rows end to end, and the offsets at which the rows begin and end."""
         try:
             ids, offsets = self.encoder.encode(self._texts(block))
         except Disagreement as error:
@@ -105,23 +113,31 @@ class Tokenize(Stage[StageCursor]):
                 f"{self.encoder.name} and the tokenizer give different ids. Resume with tokenize(..., fast=False)",
                 block.tags[error.document],
             ) from None
-        input_ids = pa.LargeListArray.from_arrays(offsets, ids)
+        return {"input_ids": ids}, offsets
+
+    def _tokenize(self, lane: Lane, block: Block) -> Block:
+        if not block.tags:
+            return block
+        arrays, offsets = self._encode(lane, block)
+        new = {name: pa.LargeListArray.from_arrays(offsets, values) for name, values in arrays.items()}
         tags = list(map(_with_tokens, block.tags, np.diff(offsets).tolist()))
 
-        kept = [name for name in block.column_names() if name not in (self.column, "input_ids") and lane.wants(name)]
+        kept = [name for name in block.column_names() if name not in (*self.inputs_used, *new) and lane.wants(name)]
         if block.table is not None or not kept:
             columns = {} if block.table is None else {name: block.table[name] for name in kept}
-            return Block(pa.table(columns | {"input_ids": input_ids}), tags, block.skips)
+            return Block(pa.table(columns | new), tags, block.skips)
         rows = [{name: row[name] for name in kept if name in row} for row in block.data]
-        for row, document in zip(rows, input_ids.to_pylist()):
-            row["input_ids"] = document
+        for name, column in new.items():
+            for row, values in zip(rows, column.to_pylist()):
+                row[name] = values
         return Block(rows, tags, block.skips)
 
 
 def special_id(node: AnyNode, name: str) -> int | None:
-    """The ``eos_token_id`` or the ``pad_token_id`` of the tokenizers below a node, if they agree on one."""
-    encoders = [each.encoder for each in node.find(Tokenize)]
-    known = {getattr(encoder.own, name, None) for encoder in encoders}
+    """The ``eos_token_id`` or the ``pad_token_id`` of the tokens below a node, if all that know one agree."""
+    known = {
+        getattr(each, name) for each in node.all_tokens() if getattr(each, name) is not None or not each.are_from_files
+    }
     return known.pop() if len(known) == 1 else None
 
 

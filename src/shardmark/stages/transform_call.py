@@ -202,4 +202,5 @@ def _shared_tags(tags: list[Tag], count: int) -> list[Tag]:
     codes = SharedCodes(chain.from_iterable(each.codes for each in traces))
     codes.rows_made = count
     credits = tuple(chain.from_iterable(each.credits for each in traces))
+    codes.credits = credits
     return [Trace(codes, () if index else credits) for index in range(count)]

@@ -13,7 +13,7 @@ from fsspec.core import url_to_fs
 from shardmark.errors import FetchError
 from shardmark.storage import http
 from shardmark.storage.files import File, Location, Store, changed
-from shardmark.storage.retry import Retrier
+from shardmark.storage.retry import Retrier, StatusError
 
 
 class WebStore(Store):
@@ -36,8 +36,16 @@ class WebStore(Store):
         return location.found_in(self, info["size"], version=_version(info))
 
 
+def is_served(location: Location, retrier: Retrier) -> bool:
+    """fsspec takes any failure for a missing file. A server may also answer 403 for one."""
+    with _get(location, http.range_header(0, 1), retrier) as reply:
+        if reply.status >= 400 and reply.status not in (403, 404, 410, 416):
+            raise StatusError(reply.status, reply.headers)
+        return reply.status not in (403, 404, 410)
+
+
 @contextmanager
-def _get(file: File, headers: Mapping[str, str], retrier: Retrier) -> Iterator[http.Reply]:
+def _get(file: Location, headers: Mapping[str, str], retrier: Retrier) -> Iterator[http.Reply]:
     """fsspec's own reads tell no status or headers, so the request goes through its session."""
     filesystem, url = url_to_fs(file.url, **file.options)
     options = filesystem.kwargs | {
