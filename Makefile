@@ -14,7 +14,8 @@ TORCHTITAN = torchtitan==0.4.0 grain==0.2.18 spmd_types==0.3.1 attn-gym==0.0.17 
 	torch_checkpointing==0.1.1 renderers==0.1.12 einops absl-py etils portpicker array_record protobuf \
 	importlib_resources zipp
 # Likewise: the makers' own writers of token files, and what those import.
-TOKEN_WRITERS = megatron-core==0.16.1 datatrove==0.10.1 ai2-olmo-core==3.0.0 loguru humanize cached-path
+TOKEN_WRITERS = megatron-core==0.16.1 datatrove==0.10.1 ai2-olmo-core==3.0.0 loguru humanize cached-path \
+	dataclass-extensions bettermap
 # The tests that another release of a library could break. They run again on the older releases.
 CORE = tests/runtime/test_epochs.py tests/integrations tests/loader tests/distributed/test_ranks.py \
 	tests/compatibility/test_recorded.py::test_a_late_state_goes_on_to_the_end_of_the_record \

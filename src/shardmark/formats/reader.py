@@ -209,6 +209,7 @@ class Reader(ABC):
     pure = True  # it runs none of the user's code, so a thread may read ahead
     runs_generator = False  # it has no files, so only its rows tell what its data is
     reads_file_by_file = True  # false for a generator's shards, and for a whole chain that datasets runs
+    decodes = True  # or else a local piece is only copied, and a thread that reads ahead would cost more than it saves
     tokens: Tokens | None = None  # if its files hold tokens
 
     def __init__(self, listing: Listing, policy: FaultPolicy) -> None:

@@ -190,6 +190,8 @@ def _take(table: pa.Table, indices: NDArray[np.intp], nbytes: int | None) -> pa.
     """``Table.take`` first copies all chunks into one, which is slow for a few rows and fails beyond 2 GB."""
     if not table.num_columns:
         return table.slice(0, len(indices))
+    if all(_holds_ids(column.type) and not column.null_count for column in table.columns):
+        return pa.Table.from_arrays([_take_ids(column, indices) for column in table.columns], schema=table.schema)
     if has_views(table):
         return pa.concat_tables([table[:0], *(table.slice(index, 1) for index in indices.tolist())]).combine_chunks()
     if len(indices) in (0, len(table)) or table.column(0).num_chunks == 1:
@@ -207,6 +209,22 @@ def _take(table: pa.Table, indices: NDArray[np.intp], nbytes: int | None) -> pa.
         if low < high:
             parts.append(batch.take(ascending[low:high] - start))
     return pa.Table.from_batches(parts).take(np.searchsorted(ascending, indices))
+
+
+def _take_ids(column: pa.ChunkedArray, indices: NDArray[np.intp]) -> pa.Array:
+    """Arrow takes a list's values one by one, which is ten times as slow as copying their bytes."""
+    chunks = [chunk for chunk in column.chunks if len(chunk)]
+    if not chunks or any(chunk.values.null_count for chunk in chunks):
+        return column.take(indices).combine_chunks()
+    values = [chunk.values.to_numpy() for chunk in chunks]
+    offsets = [chunk.offsets.to_numpy() for chunk in chunks]
+    homes = np.repeat(np.arange(len(chunks)), [len(each) - 1 for each in offsets])[indices]
+    starts, stops = (np.concatenate([each[side] for each in offsets])[indices] for side in (np.s_[:-1], np.s_[1:]))
+    views = [each.data for each in values]
+    spans = zip(homes.tolist(), starts.tolist(), stops.tolist())
+    data = b"".join([views[home][start:stop] for home, start, stop in spans])
+    new_offsets = np.append(0, np.cumsum(stops - starts))
+    return pa.LargeListArray.from_arrays(new_offsets, np.frombuffer(data, values[0].dtype), type=column.type)
 
 
 def _take_wide_rows(batches: list[pa.RecordBatch], starts: NDArray[Any], indices: NDArray[np.intp]) -> pa.Table:

@@ -1,5 +1,6 @@
 """Where a sample came from. On its way that is one integer a row, its *code*, which costs next to nothing to carry."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from shardmark.errors import DataError
@@ -146,3 +147,18 @@ class CurrentRow:
     def parse(memory: bytes) -> int | None:
         stored = int.from_bytes(memory, "big")
         return stored - 1 if stored else None
+
+
+def sum_credits(tags: Iterable[Tag]) -> dict[int, tuple[int, int]]:
+    """The rows and the tokens of some traces, by ``code >> PASS_SHIFT``."""
+    credits = [credit for tag in tags if not isinstance(tag, int) for credit in tag.credits]
+    if not credits:
+        return {}
+    codes, rows, tokens = zip(*credits)
+    if (key := min(codes) >> PASS_SHIFT) == max(codes) >> PASS_SHIFT:
+        return {key: (sum(rows), sum(tokens))}
+    sums: dict[int, tuple[int, int]] = {}
+    for code, own_rows, own_tokens in credits:
+        rows_so_far, tokens_so_far = sums.get(code >> PASS_SHIFT, (0, 0))
+        sums[code >> PASS_SHIFT] = rows_so_far + own_rows, tokens_so_far + own_tokens
+    return sums

@@ -8,7 +8,7 @@ from shardmark.checkpoint.state import State
 from shardmark.order.draws import Schedule
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
-from shardmark.pipeline.origins import trace
+from shardmark.pipeline.origins import sum_credits, trace
 from shardmark.pipeline.stream import RowStream
 from shardmark.planning.planner import Planner
 from shardmark.planning.shapes import ordinary
@@ -78,5 +78,5 @@ def _measure_draws(stream: RowStream) -> tuple[float, float]:
     block = stream.take(_TRIAL_DRAWS)
     if not block.tags:
         return 0, 1
-    tokens = max(1.0, count_tokens(block).tokens.total() / len(block))
+    tokens = max(1.0, count_tokens(block, sum_credits(block.tags)).tokens.total() / len(block))
     return sum(trace(tag).rows for tag in block.tags) / len(block), tokens

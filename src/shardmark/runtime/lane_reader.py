@@ -13,9 +13,9 @@ from shardmark.errors import StateMismatchError
 from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
-from shardmark.pipeline.origins import PASS_SHIFT, source_and_pass
+from shardmark.pipeline.origins import PASS_SHIFT, source_and_pass, sum_credits
 from shardmark.runtime.jobs import Run, pickle_samples
-from shardmark.stages.token_counts import count_tokens
+from shardmark.stages.token_counts import TokenCounts, count_tokens
 
 _FORWARD_SAMPLES = 256  # at a time
 
@@ -74,8 +74,9 @@ class LaneReader:
         block = self._samples.take(count)
         self._count += len(block)
         self._totals = {name: copy.copy(totals) for name, totals in self._totals.items()}  # cursors hold the old ones
-        self._credit_rows(block)
-        self._credit_tokens(block)
+        of_traces = sum_credits(block.tags)
+        self._credit_rows(block, of_traces)
+        self._credit_tokens(count_tokens(block, of_traces))
         for skip in block.skips:
             totals = self._totals.setdefault(skip.source, Totals())
             totals.faults += not skip.tokens
@@ -85,22 +86,17 @@ class LaneReader:
             totals.skipped_files += skip.files
         return block
 
-    def _credit_rows(self, block: Block) -> None:
+    def _credit_rows(self, block: Block, of_traces: dict[int, tuple[int, int]]) -> None:
         plain_rows = [tag >> PASS_SHIFT for tag in block.tags if isinstance(tag, int)]
         credits = [(key, plain_rows.count(key)) for key in set(plain_rows)]
-        if len(plain_rows) < len(block):
-            by_pass: dict[int, int] = {}
-            for code, rows, _ in (credit for tag in block.tags if not isinstance(tag, int) for credit in tag.credits):
-                by_pass[code >> PASS_SHIFT] = by_pass.get(code >> PASS_SHIFT, 0) + rows
-            credits += by_pass.items()
+        credits += [(key, rows) for key, (rows, _) in of_traces.items()]
         for key, rows in credits:
             source, passes = source_and_pass(key)
             totals = self._totals.setdefault(self._branches[source], Totals())
             totals.rows += rows
             totals.passes = max(totals.passes, passes)
 
-    def _credit_tokens(self, block: Block) -> None:
-        counts = count_tokens(block)
+    def _credit_tokens(self, counts: TokenCounts) -> None:
         for source, tokens in counts.tokens.items():
             totals = self._totals.setdefault(self._branches[source], Totals())
             totals.tokens += tokens

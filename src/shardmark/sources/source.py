@@ -291,7 +291,7 @@ class Source(Node[object]):
         return self.reader.measure_row(reading)
 
     def read_ahead(self, lane: Lane, items: Iterator[T]) -> ReadAhead[T]:
-        threads = _REMOTE_THREADS if self.reader.listing.is_remote else _LOCAL_THREADS
+        threads = _REMOTE_THREADS if self.reader.listing.is_remote else _LOCAL_THREADS * self.reader.decodes
         return ReadAhead(items, lane.context.pool, Cost(threads, self.footprint.piece_bytes))
 
     def _weigh(self, file: int, size: int, bounds: Bounds) -> int:

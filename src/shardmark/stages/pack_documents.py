@@ -1,11 +1,11 @@
 """The way into ``pack``: from a block of rows to documents, whose per-token columns lie end to end in arrays."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import compress
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,41 +15,13 @@ from numpy.typing import NDArray
 
 from shardmark.pipeline.block import Block, Skip
 from shardmark.pipeline.lane import FaultPolicy, Lane
-from shardmark.pipeline.origins import Trace, first_code, trace
+from shardmark.pipeline.origins import Tag, first_code
 from shardmark.pipeline.tokens import IGNORED
+from shardmark.stages.pack_groups import Arrays, Group
 from shardmark.stages.pack_losses import MODEL_INPUTS, check_rows
 
 _NOT_CARRIED = ("input_ids", "attention_mask", "position_ids")  # the last two would be wrong after packing
 _NO_LIST = -1  # in place of a length
-
-Arrays = dict[str, NDArray[Any]]
-
-
-class Segment(NamedTuple):
-    """Tokens of one document. ``start`` and ``stop`` index the arrays of its group."""
-
-    arrays: Arrays
-    start: int
-    stop: int
-    trace: Trace
-    is_first: bool = True  # of its document
-    first_label: int = IGNORED  # of its group, before the labels were shifted
-
-    @property
-    def length(self) -> int:
-        return self.stop - self.start
-
-    def split(self, count: int) -> tuple["Segment", "Segment"]:
-        arrays, start, stop, origin, is_first, _ = self
-        middle = start + count
-        return Segment(arrays, start, middle, origin, is_first), Segment(arrays, middle, stop, origin, False)
-
-    def cut_to(self, length: int) -> Iterator["Segment"]:
-        rest = self
-        while rest.length > length:
-            head, rest = rest.split(length)
-            yield head
-        yield rest
 
 
 @dataclass(frozen=True)
@@ -74,7 +46,7 @@ class Documents:
             return True
         return (column == "attention_mask" and not self.has_own_ids) or (self.refuses_media and column in MODEL_INPUTS)
 
-    def read(self, lane: Lane, block: Block) -> tuple[list[Segment], tuple[Skip, ...]]:
+    def read(self, lane: Lane, block: Block) -> tuple[Group, tuple[Skip, ...]]:
         """A block's documents, and its skips with those of the rows that cannot be packed."""
         block = lane.decoded(block)
         columns = per_token_columns(block) if self.columns is None else self.columns
@@ -89,41 +61,31 @@ class Documents:
             block = lane.sound_rows(block, self.policy, flatten, "cannot be packed")
             arrays, lengths = flatten(block)
         if not block.tags:
-            return [], block.skips
+            return Group({}, lengths, []), block.skips
         if self.drops_leading_eos and self.eos is not None:
             arrays, lengths = self._without_leading_eos(arrays, lengths)
         if self.bos is not None:
             arrays, lengths = self._with_bos(arrays, lengths)
         if self.eos is not None:
             arrays, lengths = self._with_eos(arrays, lengths)
-        ends = np.cumsum(lengths)
-        first_label = self._shift_labels(arrays, ends[lengths > 0]) if self.shifts and ends[-1] else IGNORED
-        spans = zip(pairwise([0, *ends.tolist()]), block.tags)
-        documents = [Segment(arrays, start, stop, trace(tag), True, first_label) for (start, stop), tag in spans]
-        if self.eos is None:
-            documents = [each for each in documents if each.length]
-        if self.overlong == "split" or lengths.max() <= self.seq_len:
-            return documents, block.skips
-        return self._without_overlong(lane, documents, block.skips)
-
-    def _without_overlong(
-        self, lane: Lane, documents: list[Segment], skips: tuple[Skip, ...]
-    ) -> tuple[list[Segment], tuple[Skip, ...]]:
-        kept = []
-        for document in documents:
-            length = document.length if document.length <= self.seq_len else self.seq_len * (self.overlong != "drop")
-            kept += [document._replace(stop=document.start + length)] * bool(length)
-            if length < document.length:
-                source = lane.context.origins.branch(first_code(document.trace))
-                skips += (Skip(source, 0, 0, "", tokens=document.length - length, is_overlong=True),)
-        return kept, skips
+        tags, skips = block.tags, block.skips
+        if self.overlong != "split" and lengths.max() > self.seq_len:
+            kept = np.where(lengths > self.seq_len, self.seq_len if self.overlong == "truncate" else 0, lengths)
+            skips += _overlong_skips(lane, tags, lengths - kept)
+            arrays, lengths = _first_tokens(arrays, lengths, kept), kept
+        if not lengths.all():
+            tags, lengths = list(compress(tags, lengths)), lengths[lengths > 0]
+        first_label = self._shift_labels(arrays, np.cumsum(lengths)) if self.shifts and tags else IGNORED
+        return Group(arrays, lengths, tags, first_label), skips
 
     def _without_leading_eos(self, arrays: Arrays, lengths: NDArray[Any]) -> tuple[Arrays, NDArray[Any]]:
-        starts = np.cumsum(lengths) - lengths
-        leads = (lengths > 1) & (_at(arrays["input_ids"], starts) == self.eos)
+        ids, ends = arrays["input_ids"], np.cumsum(lengths)
+        leads = (lengths > 1) & (_at(ids, ends - lengths) == self.eos)
         if not leads.any():
             return arrays, lengths
-        return {name: np.delete(array, starts[leads]) for name, array in arrays.items()}, lengths - leads
+        if leads.all() and len(arrays) == 1 and not (_at(ids, ends - 1) == self.eos).any():
+            return {"input_ids": np.roll(ids, -1)}, lengths  # each then ends with the next one's, which is quicker
+        return {name: np.delete(array, (ends - lengths)[leads]) for name, array in arrays.items()}, lengths - leads
 
     def _with_bos(self, arrays: Arrays, lengths: NDArray[Any]) -> tuple[Arrays, NDArray[Any]]:
         """BOS takes the values of its document's first token. It is masked if the labels are the user's."""
@@ -140,6 +102,8 @@ class Documents:
         ends = np.cumsum(lengths)
         is_closed = (lengths > (self.bos == self.eos)) & (_at(arrays["input_ids"], ends - 1) == self.eos)
         lacks = ~is_closed
+        if not lacks.any():
+            return arrays, lengths
         with_eos = {
             name: _inserted(array, ends[lacks], self._values_at_eos(name, array, ends[lacks], lengths[lacks]))
             for name, array in arrays.items()
@@ -162,6 +126,18 @@ class Documents:
         if name != "labels":
             return np.where(lengths > 0, last, 0)
         return np.where((lengths > 0) & (last != IGNORED), self.eos or 0, IGNORED)
+
+
+def _overlong_skips(lane: Lane, tags: list[Tag], lost: NDArray[Any]) -> tuple[Skip, ...]:
+    branch = lane.context.origins.branch
+    losses = ((tag, tokens) for tag, tokens in zip(tags, lost.tolist()) if tokens)
+    return tuple(Skip(branch(first_code(tag)), 0, 0, "", tokens, is_overlong=True) for tag, tokens in losses)
+
+
+def _first_tokens(arrays: Arrays, lengths: NDArray[Any], kept: NDArray[Any]) -> Arrays:
+    """So many of each document."""
+    is_kept = np.repeat(np.tile([True, False], len(lengths)), np.stack([kept, lengths - kept], 1).ravel())
+    return {name: array[is_kept] for name, array in arrays.items()}
 
 
 def _with_labels(block: Block) -> Block:

@@ -16,16 +16,20 @@ from shardmark.stages.pack_sequences import packed_rows
 
 
 class TokenCounts(NamedTuple):
-    """Each by the number of a source. Padding counts in neither."""
+    """Each by the number of a source. Padding counts in neither. Of the labels, only the sum is exact."""
 
     tokens: Counter[int]
     labelled: Counter[int]
 
 
-def count_tokens(block: Block) -> TokenCounts:
+def count_tokens(block: Block, credited: dict[int, tuple[int, int]]) -> TokenCounts:
+    """``credited`` is the ``sum_credits`` of its tags, which is exact for packed sequences."""
     counts = TokenCounts(Counter(), Counter())
     if block.decode is packed_rows:
-        _count_packed(block.data, counts)
+        for key, (_, tokens) in credited.items():
+            counts.tokens[source_and_pass(key)[0]] += tokens
+        sequences: Any = block.data
+        counts.labelled[min(counts.tokens, default=0)] = sum(each.count_labels() for each in sequences)
     elif block.tags and _has_ids(block):
         by_row = _count_in_rows(block.data) if block.table is None else _count_in_columns(block)
         for tag, (tokens, labelled) in zip(block.tags, by_row):
@@ -41,22 +45,6 @@ def count_tokens(block: Block) -> TokenCounts:
 def _has_ids(block: Block) -> bool:
     first = block.data[0] if block.table is None else block.table.column_names
     return isinstance(first, dict | list) and "input_ids" in first
-
-
-def _count_packed(sequences: Any, counts: TokenCounts) -> None:
-    tokens: Counter[int] = Counter()
-    labelled: Counter[int] = Counter()
-    for sequence in sequences:
-        has_labels = sequence.format.labels or "labels" in sequence.segments[0].arrays
-        for segment in sequence.segments:
-            if codes := segment.trace.codes:
-                tokens[codes[0] >> PASS_SHIFT] += segment.stop - segment.start
-                if has_labels:
-                    labelled[codes[0] >> PASS_SHIFT] += sequence.count_labels(segment)
-    for key, count in tokens.items():
-        source, _ = source_and_pass(key)
-        counts.tokens[source] += count
-        counts.labelled[source] += labelled[key]
 
 
 def _count_in_rows(rows: Any) -> Iterable[tuple[int, int]]:
