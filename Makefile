@@ -88,6 +88,7 @@ endef
 .venv/ready: pyproject.toml
 	$(call from_pypi,.venv,-e '.[dev]')
 	@.venv/bin/uv pip install -q --system-certs --python .venv --no-deps $(TORCHTITAN) $(TOKEN_WRITERS)
+	@.venv/bin/uv pip install -q --system-certs --python .venv --no-deps --target .venv/tokenizers-1 tokenizers==1.0.1
 	@touch $@
 
 # The environment $(1), with Python $(2), torch $(3), and the packages $(4).

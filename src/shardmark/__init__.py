@@ -8,12 +8,14 @@ from shardmark.loading import load_once
 from shardmark.mixing import mix
 from shardmark.pipeline.origins import Origin
 from shardmark.planning.change import ChangeReport
+from shardmark.reports.profile import Profile
 from shardmark.token_loading import load_tokens
 
 __all__ = [
     "ChangeReport",
     "DataError",
     "Origin",
+    "Profile",
     "StateMismatchError",
     "StatefulDataLoader",
     "StatefulIterableDataset",

@@ -47,7 +47,7 @@ def check(
     buffer_size: Annotated[int, typer.Option(min=1)] = 1000,
     as_json: AsJson = False,
 ) -> None:
-    """Print the plan and the measured rate, and prove a few resumes exact."""
+    """Print the plan, the measured rate and where the time goes, and prove a few resumes exact."""
     with _one_line_errors():
         if not Path(dataset).is_dir() and (Path(dataset).exists() or dataset.startswith((".", "/"))):
             raise ValueError(f"{dataset} is no folder.")
@@ -73,7 +73,11 @@ def check(
         with console.status("Resuming"):
             assert_resumes(make_loader, steps=steps, cuts=cuts)
         measured = {"rows": sum(sizes), "rows per second": round(sum(sizes) / seconds), "exact resumes at steps": cuts}
-        _show(plan | measured, as_json)
+        profile = loader.profile()
+        if as_json:
+            _show(plan | measured | {"profile": profile, "verdict": profile.verdict}, as_json)
+        else:
+            typer.echo(f"{render(plan | measured)}\n\n{profile}")
 
 
 def _describe(state: State) -> dict[str, Any]:

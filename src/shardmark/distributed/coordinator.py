@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 import torch.distributed as dist
 
+from shardmark import timing
 from shardmark.checkpoint.fingerprint import differences
 from shardmark.checkpoint.state import Fingerprint
 from shardmark.compat import store_of
@@ -160,6 +161,10 @@ class Coordinator:
             del failures[receiver]
 
     def _wait(self, is_ready: Callable[[], bool], missing: Callable[[], Iterable[int]], purpose: str) -> None:
+        with timing.step(timing.WAITING_FOR_RANKS):
+            self._poll_until(is_ready, missing, purpose)
+
+    def _poll_until(self, is_ready: Callable[[], bool], missing: Callable[[], Iterable[int]], purpose: str) -> None:
         last_look = 0.0
         failed_since: dict[int, float] = {}
         for waited in polls(longest_sleep=0.05):

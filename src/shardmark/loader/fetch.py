@@ -4,6 +4,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from shardmark import timing
 from shardmark.loader import own_state
 from shardmark.order.seeds import derive_seed
 from shardmark.pipeline.global_generators import reseed
@@ -38,7 +39,8 @@ class Fetch:
             if job.dataset_state is not None:
                 own_state.load(self.dataset, *own_state.parse(job.dataset_state, 1))
                 reseed(derive_seed(job.key, job.positions[0]))
-            batch = attempt(self._samples, job)
+            with timing.step("the dataset's __getitem__"):
+                batch = attempt(self._samples, job)
             dataset_state = own_state.save([self.dataset], warnings.append)
         if not isinstance(batch, Failure):
             batch = attempt(self.collator, batch, *job.key, job.positions[0])

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardmark import timing
 from shardmark.checkpoint.state import LaneCursor, State, Totals
 from shardmark.errors import StateMismatchError, summary
 from shardmark.loader import own_state
@@ -80,7 +81,7 @@ class _Reading:
             warnings.append("The iterable has no state to resume from, and is replayed. Give it state_dict methods.")
         may_be_at_its_end = not count and cursor.bookmark is not None
         while True:
-            with seeded(self._seeds.of_batch(count)):
+            with seeded(self._seeds.of_batch(count)), timing.step("the dataset's __iter__"):
                 taken = attempt(_take, samples, run, None if count else self._seeds.after_first_sample())
             has_failed = isinstance(taken, Failure)
             faults += has_failed

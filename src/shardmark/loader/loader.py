@@ -31,6 +31,7 @@ from shardmark.pipeline.origins import Origin
 from shardmark.planning.change import ChangeReport
 from shardmark.planning.in_use import without_finished_passes
 from shardmark.reports import explain
+from shardmark.reports.profile import Profile, Setup, profile_of
 from shardmark.runtime import boundaries
 from shardmark.runtime.adapter import Settings, Step
 from shardmark.runtime.collate import Collator
@@ -38,6 +39,7 @@ from shardmark.runtime.failure import Failure
 from shardmark.runtime.jobs import InlineExecutor
 from shardmark.runtime.loop import Hooks, Loop
 from shardmark.runtime.progress import Objects
+from shardmark.sources.source import Source
 
 _STREAMS = (datasets.IterableDataset, StatefulIterableDataset)
 _GENERATOR_INDEX = 9  # among DataLoader's arguments that follow ``shuffle``
@@ -338,7 +340,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             print(loader.explain())
             ```
         """
-        return explain.render(self._plan(whole_number("steps", steps)))
+        return explain.render(explain.condensed(self._plan(whole_number("steps", steps))))
 
     def stats(self) -> dict[str, float]:
         """Counts for a logger, as a flat dict.
@@ -370,6 +372,26 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             "padding": self.padding,
             "wait_seconds": reports.wait_seconds,
         }
+
+    def profile(self) -> Profile:
+        """The seconds that each step has taken since this loader was made, and a verdict on what holds training up.
+
+        What a thread has read ahead counts only for as long as it was waited for.
+
+        Example:
+            ```python
+            for batch in loader:
+                pass
+            print(loader.profile())
+            ```
+        """
+        setup = Setup(self.num_workers)
+        if isinstance(self.dataset, StatefulIterableDataset):
+            root, lanes = self.dataset._node, -(-self._state().lanes // self._settings().rank.world_size)
+            lacks_cache = any(source.described.listing.lacks_cache for source in root.find(Source))
+            encoders = {node.explained().get("encoders") for _, node in root.nodes()}
+            setup = Setup(self.num_workers, lanes, lacks_cache, has_slow_encoder=bool(encoders - {None, "fastokens"}))
+        return profile_of(self._loop.reports, setup)
 
     def __class_getitem__(cls, sample_type: Any) -> GenericAlias:
         return GenericAlias(cls, sample_type)

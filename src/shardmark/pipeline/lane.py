@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from shardmark import timing
 from shardmark.checkpoint.plan import Key
 from shardmark.errors import DataError, FetchError, summary
 from shardmark.pipeline.block import Block, Skip
@@ -90,7 +91,8 @@ class Lane:
     def rows(self, block: Block) -> list[Any]:
         """A block's rows, or an error that names the one that does not decode."""
         try:
-            return block.rows()
+            with timing.step(timing.DECODING):
+                return block.rows()
         except Exception:
             self.sound_rows(block, FaultPolicy(), Block.rows, "does not decode")
             raise

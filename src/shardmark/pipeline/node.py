@@ -23,6 +23,7 @@ from shardmark.pipeline.lane import FaultPolicy, Gauge, Lane
 from shardmark.pipeline.needs import Counting, Look, Needs, Size
 from shardmark.pipeline.stream import TICKS, RowStream
 from shardmark.pipeline.tokens import Tokens
+from shardmark.timing import Timed
 
 C = TypeVar("C")
 Blocks = Iterator[tuple[Block, C]]
@@ -78,7 +79,8 @@ class Node(ABC, Generic[C]):
 
     def resume(self, lane: Lane, saved: object) -> Blocks[object]:
         """As ``open``, for a cursor that may have come through JSON."""
-        return self.open(lane, parse_cursor(self.cursor_type, saved))
+        blocks = self.open(lane, parse_cursor(self.cursor_type, saved))
+        return Timed(blocks, name) if (name := self.name_in_profile) else blocks
 
     def stream(self, lane: Lane, bookmark: Bookmark = START) -> RowStream:
         lane = replace(lane, gauge=Gauge())
@@ -248,6 +250,11 @@ class Node(ABC, Generic[C]):
     def describe(self) -> list[str]:
         """For a ``repr``: the steps up to this one. It looks at no file."""
         return [self.label]
+
+    @property
+    def name_in_profile(self) -> str:
+        """What ``profile`` calls the time that it takes. Without a name, that counts for the node above."""
+        return self.label.partition("(")[0]
 
     def explained(self) -> Mapping[str, str]:
         """What ``explain`` says of it beyond its label, by heading."""

@@ -8,6 +8,8 @@ from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakSet, ref
 
+from shardmark import timing
+
 T = TypeVar("T")
 
 _JOIN_SECONDS = 2
@@ -28,10 +30,13 @@ class _Task:
         self.is_urgent = is_urgent
         self.nbytes = nbytes
         self.future: Future[Any] = Future()
+        self.clock = timing.Clock()
 
     def run(self) -> None:
         try:
-            self.future.set_result(next(self.items, None))
+            with self.clock.running(timing.DECODING):
+                item = next(self.items, None)
+            self.future.set_result(item)
         except BaseException as error:
             self.future.set_exception(error)
 
@@ -64,9 +69,11 @@ class ReadAheadPool:
         """If no thread has come to it yet, it is made here: it may stand behind what other lanes need only later."""
         if task.future.cancel():
             return next(task.items, None)
+        began = time.perf_counter()
         try:
             return task.future.result()
         finally:
+            timing.count_wait_for(task.clock, time.perf_counter() - began)
             with self._lock:
                 self._started.discard(task)
                 self._start_threads()

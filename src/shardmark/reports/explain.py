@@ -12,6 +12,8 @@ from shardmark.runtime.lookup import UNNAMED
 from shardmark.runtime.recipe import Recipe
 from shardmark.sources.source import Source
 
+_MOST_SOURCES = 3
+_MOST_SHARES = 10
 _RESUME = {
     "seeking": "seeks, and reads again one window and {places} pieces of files a lane",
     "decompressing": "decompresses {places} files a lane up to their offsets, unparsed, and reads again one window",
@@ -59,6 +61,35 @@ def totals(state: State) -> dict[str, float]:
     for name, each in sorted(by_source.items()):
         counts |= {f"{key}/{name or UNNAMED}": getattr(each, key) for key in ("rows", "tokens", "passes")}
     return counts
+
+
+def condensed(plan: Mapping[str, Any]) -> dict[str, Any]:
+    """So that it fits a screen: of many sources, those that are read alike share a line."""
+    short = dict(plan)
+    if len(sources := plan.get("sources", {})) > _MOST_SOURCES:
+        alike: dict[tuple[str, str], list[str]] = {}
+        for name, source in sources.items():
+            alike.setdefault((source["format"], source["read by"]), []).append(name)
+        short["sources"] = {_some_of(names): _summary([sources[name] for name in names]) for names in alike.values()}
+    for heading, shares in plan.items():
+        if heading.startswith("mixture") and len(shares) > _MOST_SHARES:
+            shown = sorted(shares, key=lambda name: -shares[name].passes)[: _MOST_SHARES - 1]
+            rest = sum(share.share for name, share in shares.items() if name not in shown)
+            others = {f"{len(shares) - len(shown)} others": f"{rest:.1%} together, and no more passes than those"}
+            short[heading] = {name: shares[name] for name in shown} | others
+    return short
+
+
+def _some_of(names: list[str]) -> str:
+    return ", ".join(name[:20] for name in names[:2]) + f" and {len(names) - 2} more" * (len(names) > 2)
+
+
+def _summary(sources: list[dict[str, Any]]) -> str:
+    files, nbytes = (sum(source[key] for source in sources) for key in ("files", "bytes"))
+    lanes = ", ".join(map(str, sorted({source["read as so many lanes"] for source in sources})))
+    first = sources[0]
+    size = f"{files:,} {first['format']} files of {nbytes / 1e6:,.0f} MB"
+    return f"{size}; read by: {first['read by']}; read as so many lanes: {lanes}"
 
 
 def render(plan: Mapping[str, Any], indent: str = "") -> str:

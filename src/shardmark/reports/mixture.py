@@ -20,6 +20,15 @@ from shardmark.stages.token_counts import count_tokens
 _TRIAL_DRAWS = 256
 
 
+class Share(NamedTuple):
+    share: float
+    unit: str
+    passes: float
+
+    def __str__(self) -> str:
+        return f"{self.share:.1%} of the {self.unit}, about {self.passes:,.2f} passes"
+
+
 class _Draw(NamedTuple):
     """The mean draw from one source."""
 
@@ -45,7 +54,7 @@ def plan_mixture(recipe: Recipe, state: State, samples: int, steps: int) -> dict
     for name, draw in draws.items():
         share = _mean_weight(schedule, name, amount)
         passes = share * amount / (draw.tokens if by_tokens else 1) * draw.passes
-        plan[name] = f"{share:.1%} of the {'tokens' if by_tokens else 'draws'}, about {passes:,.2f} passes"
+        plan[name] = Share(share, "tokens" if by_tokens else "draws", passes)
     return {f"mixture in {steps:,} steps": plan}
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import torch
 from torch.utils.data import default_collate, default_convert
 
+from shardmark import timing
 from shardmark.order.seeds import derive_seed
 from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane
@@ -31,11 +32,12 @@ class Collator:
 
     def __call__(self, samples: list[Any], *place: int) -> Any:
         """``place`` says where the batch is in the order, and seeds the function."""
-        if not self.boundary_fields:
-            return self._collate(samples, place)
-        positions = positions_of(samples)
-        lacks_labels = positions is not None and "labels" not in samples[0]
-        return with_boundaries(self._collate(samples, place), positions, self.boundary_fields, lacks_labels)
+        with timing.step(timing.COLLATING):
+            if not self.boundary_fields:
+                return self._collate(samples, place)
+            positions = positions_of(samples)
+            lacks_labels = positions is not None and "labels" not in samples[0]
+            return with_boundaries(self._collate(samples, place), positions, self.boundary_fields, lacks_labels)
 
     def _collate(self, samples: list[Any], place: tuple[int, ...]) -> Any:
         if self.batched and self.function is default_collate and (batch := _from_plain_rows(samples)) is not None:
@@ -47,8 +49,10 @@ class Collator:
 
     def collate_block(self, lane: Lane, block: Block, start: int) -> Any:
         """A batch of a lane's samples from number ``start`` on."""
-        if self.batched and self.function is default_collate and (batch := _from_columns(block)) is not None:
-            return with_boundaries(batch, None, self.boundary_fields, False) if self.boundary_fields else batch
+        if self.batched and self.function is default_collate:
+            with timing.step(timing.COLLATING):
+                if (batch := _from_columns(block)) is not None:
+                    return with_boundaries(batch, None, self.boundary_fields, False) if self.boundary_fields else batch
         epoch = int(lane.key[0])
         return self(lane.rows(block), epoch, lane.index, start)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from shardmark import timing
 from shardmark.order.sequence import Piece, PieceQueue, count_samples, walk
 from shardmark.order.topology import Topology
 from shardmark.pipeline.origins import Tag
@@ -144,7 +145,8 @@ class Delivery:
     def _give(self, step: _PlannedStep) -> None:
         for receiver in list(step.to_give):
             assert self._coordinator
-            self._coordinator.give(receiver, step.position, pack(self._runs, step.to_give[receiver]))
+            with timing.step(timing.MOVING):
+                self._coordinator.give(receiver, step.position, pack(self._runs, step.to_give[receiver]))
             del step.to_give[receiver]
 
     def _part(self, step: _PlannedStep, piece: Piece) -> Part:
@@ -155,7 +157,8 @@ class Delivery:
             sender = self._topology.owner(piece.lane)
             if sender not in step.messages:  # which is kept, since unpacking may fail and be tried again
                 step.messages[sender] = self._coordinator.receive(sender, step.position)
-            step.received |= self._receiver.unpack(step.messages[sender])
+            with timing.step(timing.MOVING):
+                step.received |= self._receiver.unpack(step.messages[sender])
         return step.received[piece]
 
     def _assemble(self, step: _PlannedStep) -> tuple[Any, list[Tag]]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from shardmark import timing
 from shardmark.checkpoint.state import LaneCursor, State
 from shardmark.distributed.wire import dumps
 from shardmark.pipeline.block import Skip
@@ -62,7 +63,8 @@ class Run(NamedTuple):
 def pickle_samples(samples: list[Any]) -> bytes | None:
     """Call it before the collator, which may change them."""
     try:
-        return dumps(samples)
+        with timing.step(timing.MOVING):
+            return dumps(samples)
     except Exception:  # which matters only if they are needed
         return None
 

@@ -12,6 +12,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
+from shardmark import timing
 from shardmark.checkpoint.encoding import dump_state
 from shardmark.checkpoint.state import State
 from shardmark.distributed.peers import Peers
@@ -231,14 +232,16 @@ class Loop:
         progress, asked_at = self.progress, time.perf_counter()
         self._close_steps()
         self._resting_thread = None
-        adapter, moves = hooks.make_adapter(), progress.moves
-        iteration = self._start(adapter)
+        with self.reports.clock.running(timing.PLANNING):
+            adapter, moves = hooks.make_adapter(), progress.moves
+            iteration = self._start(adapter)
         state = iteration.state
         steps_per_turn = max(1, state.lanes * state.run // adapter.step_size(state))
         publishes_every = 1 if may_give_other_rows(state.plan.tree) else steps_per_turn
         self._steps = _releasing_workers(adapter, iteration)
 
-        for step, is_last in _marking_last(hooks.prepare_steps(self._steps), hooks.looks_ahead):
+        is_first = True
+        for step, is_last in self._timed(_marking_last(hooks.prepare_steps(self._steps), hooks.looks_ahead)):
             if isinstance(step.batch, Failure):
                 self._fail(step.batch.error)
                 yield step.batch
@@ -251,16 +254,27 @@ class Loop:
             if self._peers and state.step % publishes_every == 0:
                 self._publish(iteration)
             self.last = LastStep(Step(None, *step[1:]), adapter)
-            self.reports.wait_seconds += time.perf_counter() - asked_at
+            given_at = time.perf_counter()
+            self.reports.wait_seconds += given_at - asked_at
+            self.reports.first_wait_seconds += is_first * (given_at - asked_at)
             self._resting_thread = threading.get_ident()
             yield batch
             self._resting_thread = None
             if ticket != self._ticket or moves != progress.moves:
                 return False
-            asked_at = time.perf_counter()
+            asked_at, is_first = time.perf_counter(), False
+            self.reports.training_seconds += asked_at - given_at
         progress.finish(iteration.last_cursors, iteration.next_cursors, iteration.objects)
         self._leave(finished=True)
         return True
+
+    def _timed(self, steps: Iterator[tuple[Step, bool]]) -> Iterator[tuple[Step, bool]]:
+        while True:
+            with self.reports.clock.running(timing.OTHER):
+                item = next(steps, None)
+            if item is None:
+                return
+            yield item
 
     def _start(self, adapter: DatasetAdapter) -> Iteration:
         state = self.progress.fix(adapter.fresh)

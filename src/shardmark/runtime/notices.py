@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from shardmark.errors import warn
 from shardmark.storage.retry import Notice
+from shardmark.timing import Clock
 
 
 class Reports:
@@ -11,6 +12,10 @@ class Reports:
         self.retries = 0
         self.worker_restarts = 0
         self.wait_seconds = 0.0
+        self.first_wait_seconds = 0.0  # the part of those that was for the first batch of a loop
+        self.training_seconds = 0.0  # between two batches
+        self.clock = Clock()  # of this process
+        self.workers_clock = Clock()  # the sum of theirs
         self._warned: set[str] = set()
 
     def warn_once(self, message: str, topic: str = "") -> None:

@@ -17,6 +17,7 @@ import cloudpickle
 import torch
 from torch.utils.data._utils import worker as torch_worker
 
+from shardmark import timing
 from shardmark.distributed.wire import dumps
 from shardmark.pipeline.global_generators import reseed
 from shardmark.pipeline.origins import CurrentRow
@@ -24,6 +25,7 @@ from shardmark.pipeline.seeding import GlobalGenerators
 from shardmark.runtime.failure import Failure
 from shardmark.runtime.jobs import Work
 
+_UNTOLD_SECONDS = 0.005
 _OUTBOX_BYTES = 1 << 20  # small batches may queue up to this, beyond prefetch_factor, and leave together
 
 
@@ -59,16 +61,31 @@ def main(index: int, setup: WorkerSetup, channel: socket.socket, current_row: to
     )
 
     inbox, outbox = _Inbox(channel), _Outbox(channel, setup.prefetch_factor)
+    clock = timing.Clock()
     try:
         reseed(seed)
         if setup.init:
             setup.init(index)
         for job in inbox:
-            for result in setup.work(job):
-                outbox.put(dumps(result))
+            for message in _messages(setup.work(job), clock):
+                outbox.put(message)
     except Exception as error:
-        outbox.put(dumps(Failure(error)))
+        outbox.put(dumps((Failure(error), {})))
         threading.Event().wait()  # until the loader has read it
+
+
+def _messages(results: Iterator[Any], clock: timing.Clock) -> Iterator[bytes]:
+    """Each result, with the time that the steps have taken since the last one that told it."""
+    while True:
+        with clock.running(timing.OTHER):
+            if (result := next(results, None)) is None:
+                return
+            clock.switch_to(timing.MOVING)
+            seconds = {}
+            if sum(clock.seconds.values()) > _UNTOLD_SECONDS:
+                seconds, clock.seconds = clock.seconds, {}
+            message = dumps((result, seconds))
+        yield message
 
 
 class _Inbox:

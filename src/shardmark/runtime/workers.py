@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from shardmark import timing
 from shardmark.checkpoint.state import State
 from shardmark.distributed.wire import dumps
 from shardmark.errors import warn
@@ -30,7 +31,7 @@ class _Worker:
         theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         theirs.setblocking(True)
         self.channel.settimeout(timeout or None)
-        self.results = self.channel.makefile("rb", 1 << 16)
+        self.results: Any = self.channel.makefile("rb", 1 << 16)
         self.current_row = torch.zeros(CODE_BYTES, dtype=torch.uint8).share_memory_()  # type: ignore[no-untyped-call]
         self.process = context.Process(target=main, args=(index, setup, theirs, self.current_row), daemon=True)
         with theirs:
@@ -95,12 +96,18 @@ class WorkerPool:
 
     def _read(self, worker: int) -> Any:
         """None if the worker has died."""
+        results = self.running[worker].results
         try:
-            return pickle.load(self.running[worker].results)
+            with timing.step(timing.WAITING_FOR_WORKERS):
+                results.peek(1)
+            with timing.step(timing.MOVING):
+                result, seconds = pickle.load(results)
         except TimeoutError:
             raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds, on worker {worker}.") from None
         except (EOFError, ConnectionError, pickle.UnpicklingError):
             return None
+        self._reports.workers_clock.add(seconds)
+        return result
 
     def _report_death(self, worker: int, deaths: int) -> None:
         dead = self.running.pop(worker)

@@ -22,6 +22,7 @@ from shardmark.pipeline.node import AnyNode, Node
 from shardmark.pipeline.tee import Tee, TeeReader
 from shardmark.sources import own_rows
 from shardmark.sources.source import Source
+from shardmark.timing import DECODING
 
 C = TypeVar("C")
 
@@ -75,6 +76,10 @@ class PlaceReader(Node[C]):
     @abstractmethod
     def unfinished(self, lane: Lane, places: Sequence[Place], bookmark: Bookmark) -> list[Unfinished]:
         """Those of a lane's places that have rows after a bookmark. Some rows in front of it may count among these."""
+
+    @property
+    def name_in_profile(self) -> str:
+        return DECODING
 
     def inputs(self) -> dict[str, AnyNode]:
         return {"": self.source}

@@ -18,6 +18,7 @@ from shardmark.pipeline.node import AnyNode, Blocks, Node
 from shardmark.pipeline.stream import RowStream
 from shardmark.sources.source import Source
 from shardmark.sources.stride import LOST, Stride
+from shardmark.timing import DECODING
 
 _UNSHUFFLED_TURN_ROWS = 1024
 
@@ -62,6 +63,10 @@ class ByShards(Node[ShardsCursor]):
             spans = (span for index in own for place in deal.places(index) for span in deal.spans(place))
             shards += len({span.file for span in spans if span.splits_units(1) or span.cut(1)})
         return shards / max(1, self.source.units or 1)
+
+    @property
+    def name_in_profile(self) -> str:
+        return "the generator" if self._reader.runs_generator else DECODING
 
     def open(self, lane: Lane, cursor: ShardsCursor | None) -> Blocks[ShardsCursor]:
         lane = replace(lane, source=self._number)

@@ -52,8 +52,9 @@ class Encoder:
 
     def refresh(self) -> None:
         """Build now, so that forked workers inherit the result; again if the tokenizer was changed since."""
+        self.own.refresh()
         size = len(self.tokenizer) if hasattr(self.tokenizer, "__len__") else 0
-        behaviour = size, self.own.probe(_FIXED)
+        behaviour = size, self.own.settings, self.own.probe(_FIXED)
         if behaviour != self._behaviour:
             self._behaviour = behaviour
             self.identity = digest(self.own.vocabulary(), self.own.probe(_FIXED))
@@ -86,7 +87,7 @@ class Encoder:
 
     def _choose(self) -> tuple[str, Encode]:
         backend = getattr(self.tokenizer, "backend_tokenizer", self.tokenizer)
-        if self.fast and hasattr(backend, "to_str"):
+        if self.fast and hasattr(backend, "encode_batch_fast"):  # which tokenizers 1.0 lacks, and is fast without
             added = [token.content for token in backend.get_added_tokens_decoder().values()][:500]
             hard = [*_HARD, *(f"{token}a {token} b{token}" for token in added)]
             expected = _flat(self.own.ids(hard))

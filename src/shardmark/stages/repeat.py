@@ -99,7 +99,7 @@ class Repeat(SingleInput[RepeatCursor]):
                 return
             if self.times is None and empty_passes == lane.count + 1:
                 self._require_rows(self._in_pass(lane, number))
-            blocks = self.parent.open(self._in_pass(lane, number + 1), None)
+            blocks = self.parent.resume(self._in_pass(lane, number + 1), None)
 
     def _require_rows(self, lane: Lane) -> None:
         """This lane's shares have long been empty. That is no fault as long as another lane's is not."""

@@ -62,6 +62,10 @@ class Tokenize(Stage[StageCursor]):
     def tokens(self) -> Tokens:
         return Tokens(self.encoder.own.eos_token_id, self.encoder.own.pad_token_id)
 
+    @property
+    def name_in_profile(self) -> str:
+        return "tokenize"
+
     def explained(self) -> Mapping[str, str]:
         return {"encoders": self.encoder.name}
 

@@ -9,7 +9,11 @@ class AnyTokenizer:
     """Of transformers, tokenizers, tiktoken or SentencePiece, or a function from text to ids."""
 
     def __init__(self, original: Any) -> None:
+        self._uncompiled = original if hasattr(original, "compile") and hasattr(original, "to_str") else None
+        self.settings: str | None = None  # a digest of those that were compiled
         self.original = original
+        self.refresh()
+        original = self.original
         self._is_tiktoken = hasattr(original, "encode_ordinary")
         self._is_sentencepiece = hasattr(original, "serialized_model_proto")
         is_known = self._is_tiktoken or self._is_sentencepiece or hasattr(original, "encode_batch")
@@ -18,6 +22,14 @@ class AnyTokenizer:
                 "tokenize needs a tokenizer object, such as AutoTokenizer.from_pretrained(name) gives, "
                 "or a function from text to ids."
             )
+
+    def refresh(self) -> None:
+        """From tokenizers 1.0 on, only a compiled copy can encode, and later edits do not reach that."""
+        if (
+            self._uncompiled
+            and (settings := hashlib.sha256(self._uncompiled.to_str().encode()).hexdigest()) != self.settings
+        ):
+            self.original, self.settings = self._uncompiled.compile(), settings
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         original = self.original

@@ -68,6 +68,11 @@ class Transform(Stage[TransformCursor]):
         self._first_index = 0  # above 0 if a later ``skip`` has been moved below it
         self._batching: Batching | None = None
 
+    @property
+    def name_in_profile(self) -> str:
+        method = "apply" if self.call.takes_rows else "filter" if self.call.filters else "map"
+        return f"{method}({self.call.function_name})"
+
     def calls_functions(self) -> bool:
         return True
 

@@ -35,6 +35,13 @@ class Call:
     skips_errors: bool = False
     takes_rows: bool = False  # a batch as a list of dicts, as ``apply`` gives it
 
+    @property
+    def function_name(self) -> str:
+        """Lambdas are told apart by their lines."""
+        function = getattr(self.function, "func", self.function)
+        name = getattr(function, "__name__", type(function).__name__)
+        return f"lambda at line {function.__code__.co_firstlineno}" if name == "<lambda>" else str(name)
+
 
 class _Failure(NamedTuple):
     """In place of a result, where errors are skipped."""

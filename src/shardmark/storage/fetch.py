@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
+from shardmark import timing
 from shardmark.storage.files import File
 from shardmark.storage.retry import Retrier
 
@@ -54,7 +55,8 @@ class _Download:
         return data
 
     def _fetch(self, wanted: int) -> bytes:
-        data = self._retrier.call(self._file.name, partial(self._try, min(self._file.size, self.offset + wanted)))
+        with timing.step(timing.FETCHING):
+            data = self._retrier.call(self._file.name, partial(self._try, min(self._file.size, self.offset + wanted)))
         self.offset += len(data)
         return data
 

@@ -46,6 +46,10 @@ class Listing:
     def is_remote(self) -> bool:
         return bool(self.locations and self.locations[0].protocol)
 
+    @property
+    def lacks_cache(self) -> bool:
+        return self.is_remote and self._cache is None
+
     def of(self, locations: Sequence[Location]) -> "Listing":
         """A listing of other locations, with the same settings."""
         return Listing(locations, self._retry_seconds, self._cache)

@@ -10,8 +10,10 @@ import re
 import socket
 import ssl
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import tenacity
@@ -68,22 +70,34 @@ class Retrier:
         self._notices = deque() if notices is None else notices
 
     def call(self, file: str, attempt: Callable[[], T]) -> T:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(may_pass),
-            stop=tenacity.stop_after_delay(self.seconds) | tenacity.stop_when_event_set(self.closed),
-            wait=self._wait,
-            sleep=self.closed.wait,  # type: ignore[arg-type]
-            before_sleep=lambda state: self.note_retry(file, _failure(state), state.upcoming_sleep),
-            reraise=True,
-        )
+        began = time.monotonic()
         try:
-            return retrying(attempt)
+            try:
+                return attempt()
+            except Exception as error:
+                if not may_pass(error):
+                    raise
+                failures = [error]
+            result: T = self._retrying(file, began)(_after_failure, failures, attempt)
+            return result
         except (DataError, MemoryError):
             raise
         except Exception as error:
             gave_up = f", and still after retry_seconds={self.seconds:g}" if may_pass(error) else ""
             # Not chained: a client's own message may hold a signed URL.
             raise FetchError(f"cannot be read: {_explain(error)}{gave_up}", file) from None
+
+    def _retrying(self, file: str, began: float) -> tenacity.Retrying:
+        """It is made only after a failure, since making it takes longer than a local read."""
+        deadline = began + self.seconds
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception(may_pass),
+            stop=tenacity.stop_after_delay(deadline - time.monotonic()) | tenacity.stop_when_event_set(self.closed),
+            wait=partial(_wait, deadline),
+            sleep=self.closed.wait,  # type: ignore[arg-type]
+            before_sleep=lambda state: self.note_retry(file, _failure(state), state.upcoming_sleep),
+            reraise=True,
+        )
 
     def note_retry(self, file: str, error: BaseException, wait: float = 0) -> None:
         self._notices.append(Notice(retries=1))
@@ -96,10 +110,17 @@ class Retrier:
     def tell(self, notice: Notice) -> None:
         self._notices.append(notice)
 
-    def _wait(self, state: tenacity.RetryCallState) -> float:
-        seconds_left = self.seconds - (state.seconds_since_start or 0)
-        wanted = _backoff(state) + _asked_to_wait(_failure(state))
-        return max(0.0, min(seconds_left, wanted))
+
+def _after_failure(failures: list[Exception], attempt: Callable[[], T]) -> T:
+    """The failure that has already happened counts as the first try."""
+    if failures:
+        raise failures.pop()
+    return attempt()
+
+
+def _wait(deadline: float, state: tenacity.RetryCallState) -> float:
+    wanted = _backoff(state) + _asked_to_wait(_failure(state))
+    return max(0.0, min(deadline - time.monotonic(), wanted))
 
 
 def is_network_error(error: BaseException) -> bool:
