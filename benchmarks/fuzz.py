@@ -5,6 +5,7 @@ python benchmarks/fuzz.py [--minutes 10] [--seed 1] [messages] [arrow] [cache]
 
 import argparse
 import itertools
+import logging
 import random
 import sys
 import time
@@ -25,6 +26,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)  # datasets logs each file that it refuses
     for name in args.parsers:
         deadline, refused = time.monotonic() + 60 * args.minutes, 0
         for number in itertools.count():

@@ -3,7 +3,7 @@
 A case that fails in a way that is not known is printed, and then made simpler. With --large, each case has a source of
 over 64 MB, and none of shardmark's sizes is lowered.
 
-python benchmarks/model.py [--minutes 10] [--seed 0] [--large] [--case NUMBER] [--no-simplify]
+python benchmarks/model.py [--minutes 10] [--seed 0] [--large | --tokens] [--case NUMBER] [--no-simplify]
 """
 
 import argparse
@@ -29,6 +29,7 @@ from model_draws import draw_numbered_case  # noqa: E402
 from model_faults import KNOWN_FAULTS, unexplained  # noqa: E402
 from model_reach import CONDITIONS, conditions_reached  # noqa: E402
 from model_simpler import simplest  # noqa: E402
+from model_tokens import draw_token_case  # noqa: E402
 from model_trials import trial_of  # noqa: E402
 
 MOST_SECONDS = 600  # of one case
@@ -79,6 +80,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=10, help="start no case after so long")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--large", action="store_true", help="draw data that is really large")
+    parser.add_argument("--tokens", action="store_true", help="draw token files and chats")
     parser.add_argument("--case", type=int, help="run only the case of this number")
     parser.add_argument("--no-simplify", action="store_true", help="leave failing cases as they were drawn")
     arguments = parser.parse_args()
@@ -90,7 +92,9 @@ def main():
     counts = Counter()
     numbers = case_numbers(arguments.seed, arguments.minutes) if arguments.case is None else [arguments.case]
     for number in numbers:
-        case = draw_numbered_case(number, arguments.large)
+        case = draw_token_case(number) if arguments.tokens else draw_numbered_case(number, arguments.large)
+        if case is None:
+            continue
         counts["drawn"] += 1
         if messages := try_case(case, counts):
             counts["failed"] += 1

@@ -90,12 +90,21 @@ def gpt2(tokenizer_folder):
     return AutoTokenizer.from_pretrained(tokenizer_folder("openai-community/gpt2"))
 
 
-@pytest.fixture
-def loaded_gpt2(gpt2, monkeypatch):
-    """Code that asks for GPT-2's tokenizer by name gets the loaded one, since the loopback Hub has no models."""
+@pytest.fixture(scope="session")
+def smol(tokenizer_folder):
+    """It has a chat template."""
     from transformers import AutoTokenizer
 
-    monkeypatch.setattr(AutoTokenizer, "from_pretrained", {"openai-community/gpt2": gpt2}.__getitem__)
+    return AutoTokenizer.from_pretrained(tokenizer_folder("HuggingFaceTB/SmolLM2-135M-Instruct"))
+
+
+@pytest.fixture
+def loaded_gpt2(gpt2, smol, monkeypatch):
+    """Code that asks for one of these tokenizers by name gets the loaded one, since the loopback Hub has no models."""
+    from transformers import AutoTokenizer
+
+    by_name = {"openai-community/gpt2": gpt2, "HuggingFaceTB/SmolLM2-135M-Instruct": smol}
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", by_name.__getitem__)
     return gpt2
 
 

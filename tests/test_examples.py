@@ -43,6 +43,12 @@ def test_pretrain(run_forked):
     assert len(told.splitlines()) == 5
 
 
+@pytest.mark.parametrize("name", ["mixed_tokens", "chats"])
+def test_training_on_tokens_and_on_chats(run_forked, monkeypatch, name):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    assert "Killed at step 13. After 24 steps the weights are bit-identical." in run_forked(f"examples/{name}.py")
+
+
 def test_elastic(run_forked):
     assert "the unbroken run's 2571 samples" in run_forked("examples/elastic.py")
 

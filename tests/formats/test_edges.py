@@ -21,6 +21,7 @@ from support import COMPRESS, joined, prose, resumed, row, save, saved, take
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, StateMismatchError
 from shardmark.storage import compression
+from shardmark.storage.archives import read_members
 from shardmark.testing import assert_resumes
 
 pytestmark = pytest.mark.filterwarnings("ignore:shardmark")
@@ -321,3 +322,18 @@ def test_a_private_name_that_is_gone_gives_the_rows_or_names_the_release(tmp_pat
         data = StatefulIterableDataset(source)
     assert "read by: replaying" in StatefulDataLoader(data).explain()
     assert list(data) == list(source)
+
+
+@pytest.mark.parametrize("layout", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_plain_and_odd_tar_headers_give_what_tarfile_gives(layout, mode):
+    names = ["a.txt", "n" * 96 + ".txt", "folder/" * 20 + "b.txt", "naïve.txt", "link.txt", "c.txt", "folder", "d.txt"]
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode=mode, format=layout) as archive:
+        for number, name in enumerate(names * 3):
+            member = tarfile.TarInfo(name)
+            member.type = {"link.txt": tarfile.SYMTYPE, "folder": tarfile.DIRTYPE}.get(name, tarfile.REGTYPE)
+            member.size, member.mtime = member.isreg() * (number * 256 - number % 3 % 2), number * 1.5
+            archive.addfile(member, io.BytesIO(random.Random(number).randbytes(member.size)))
+    with tarfile.open(fileobj=io.BytesIO(buffer.getvalue())) as archive:
+        expected = [(member.name, archive.extractfile(member).read()) for member in archive if member.isreg()]
+    assert [member[:2] for member in read_members(io.BytesIO(buffer.getvalue()))] == expected

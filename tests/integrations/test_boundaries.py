@@ -1,5 +1,7 @@
 """Packed documents stay apart in real models: each gets the logits that it gets alone."""
 
+import copy
+
 import lightning
 import pytest
 import torch
@@ -98,6 +100,7 @@ def trainer_of(framework, model, data, tokenizer, folder):
         pass
 
     options = {"trl padded": {"pad_to_multiple_of": 64}, "trl flat": {"padding_free": True, "max_length": None}}
+    tokenizer = copy.deepcopy(tokenizer)
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(299)
     config = SFTConfig(folder, bf16=False, gradient_checkpointing=False, **settings, **options.get(framework, {}))
     return Resumable(model, config, train_dataset=data, processing_class=tokenizer)

@@ -41,7 +41,9 @@ class Program:
 
     def build(self, folder):
         """Make new objects, as a restarted job does."""
-        branches = {each.name: self._add(each.steps, each.source.stream(folder)) for each in self.branches}
+        branches = {
+            each.name: self._add(each.steps, each.source.for_shardmark(folder, self.lanes)) for each in self.branches
+        }
         if isinstance(self.combination, Mix):
             branches = {name: self._as_recipe(data) for name, data in branches.items()}
         data = self.combination.add_to(branches) if self.combination else branches[self.branches[0].name]

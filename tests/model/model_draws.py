@@ -25,8 +25,12 @@ def draw_numbered_case(number, really_large=False):
 def quick_numbers(count):
     """The numbers of the first cases that should each take about a second."""
     return list(
-        itertools.islice((number for number in itertools.count() if _effort(draw_numbered_case(number)) < 800), count)
+        itertools.islice((number for number in itertools.count() if is_quick(draw_numbered_case(number))), count)
     )
+
+
+def is_quick(case):
+    return _effort(case) < 800
 
 
 def _effort(case):

@@ -81,7 +81,7 @@ class Source:
         file_numbers = list(range(len(self.files)) if file_numbers is None else file_numbers)
         if self.format == "generator":
             arguments = {"source": self, "file_numbers": file_numbers}
-            return IterableDataset.from_generator(_generate, FEATURES, arguments)
+            return IterableDataset.from_generator(generate, FEATURES, arguments)
         paths = [str(self.paths(folder)[number]) for number in file_numbers]
         features = None if self.format in ("txt", "tar") else FEATURES
         stream = load_dataset(BUILDERS[self.format], data_files=paths, features=features, split="train", streaming=True)
@@ -90,6 +90,9 @@ class Source:
         if self.format == "tar":
             return stream.rename_column("cls", "label").select_columns(list(FEATURES))
         return stream
+
+    def for_shardmark(self, folder, lanes):
+        return self.stream(folder)
 
 
 def row_from_words(words):
@@ -115,7 +118,7 @@ def source_of(row_id):
     return file_of(row_id) // MOST_FILES
 
 
-def _generate(source, file_numbers):
+def generate(source, file_numbers):
     for file_number in file_numbers:
         yield from source.rows_of(file_number)
 

@@ -12,6 +12,8 @@ from support import on_ranks, plain
 
 from shardmark import StatefulDataLoader
 
+OF_A_WHOLE_BATCH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "use_cache")
+
 
 @dataclass(frozen=True)
 class RankLog:
@@ -88,6 +90,7 @@ def _train(loader, steps):
 def as_samples(batch):
     """Undo a collation."""
     if isinstance(batch, dict):
+        batch = {name: values for name, values in batch.items() if name not in OF_A_WHOLE_BATCH}
         return [dict(zip(batch, values)) for values in zip(*batch.values(), strict=True)]
     return batch
 

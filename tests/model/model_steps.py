@@ -225,8 +225,10 @@ class GroupTexts(Step):
 
 @dataclass(frozen=True)
 class Tokenize(Step):
+    how: object = None  # another function that adds it to a recipe
+
     def add_to(self, data):
-        return data.tokenize(tokens_of)
+        return self.how(data) if self.how else data.tokenize(tokens_of)
 
     def add_plainly(self, stream):
         return stream.map(lambda row: {"input_ids": tokens_of(row["text"])}, remove_columns="text")
@@ -237,19 +239,26 @@ class Pack(Step):
     seq_len: int
     mode: str = "concat"
     remainder: str = "drop"
+    overlong: str = "split"
+    boundaries: bool = False
 
     @property
     def drops_tokens(self):
         return self.mode == "concat" and self.remainder == "drop"
 
     def add_to(self, data):
-        return data.pack(
-            self.seq_len, self.mode, remainder=self.remainder, eos_token_id=EOS, pad_token_id=PAD, window=8
-        )
+        options = {"remainder": self.remainder, "overlong": self.overlong, "boundaries": self.boundaries}
+        return data.pack(self.seq_len, self.mode, eos_token_id=EOS, pad_token_id=PAD, window=8, **options)
 
     def add_plainly(self, stream):
         """The answer is compared token by token, so it need not be cut into sequences."""
-        return stream.map(lambda row: {"input_ids": [*row["input_ids"], EOS]})
+        most = self.seq_len if self.overlong == "truncate" else None
+        documents = stream.map(lambda row: {"input_ids": [*row["input_ids"], EOS][:most]})
+        return (
+            documents.filter(lambda row: len(row["input_ids"]) <= self.seq_len)
+            if self.overlong == "drop"
+            else documents
+        )
 
 
 @dataclass(frozen=True)

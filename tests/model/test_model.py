@@ -4,6 +4,7 @@
 """
 
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 from hypothesis import Phase, given, note, settings
@@ -13,9 +14,13 @@ from model_checks import describe, failures
 from model_draws import draw_numbered_case, quick_numbers
 from model_faults import KNOWN_FAULTS, MENDED, unexplained
 from model_reach import CONDITIONS, conditions_reached
+from model_steps import Pack, Tokenize
+from model_tokens import draw_token_case, quick_token_numbers, tokenize_as_chat
 from model_trials import trial_of
+from token_files import LAYOUTS
 
 DRAWS = 56
+TOKEN_DRAWS = 20
 
 
 class StillFaulty(Exception):
@@ -45,6 +50,25 @@ def test_drawn_cases_keep_the_promises():
     assert [name for name in CONDITIONS if not reached[name]] == []
     for name in ("small source", "large source", "resume with dry lanes", "resume in a second pass"):
         assert reached[name] >= 3, reached
+
+
+@pytest.mark.timeout(900)
+def test_drawn_cases_with_token_files_and_chats_keep_the_promises():
+    reached = set()
+
+    @settings(max_examples=TOKEN_DRAWS, phases=[Phase.generate])
+    @given(st.sampled_from(quick_token_numbers(TOKEN_DRAWS)))
+    def keeps_the_promises(number):
+        case = draw_token_case(number)
+        note(f"{case}\nTo repeat it: python benchmarks/model.py --tokens --case {number}")
+        with suppress(NoAnswer), trial_of(case) as trial:
+            reached.update(
+                conditions_reached(trial), *(vars(step).values() for step in case.program.find(Tokenize, Pack))
+            )
+            assert not (broken := failures(trial)), describe(broken)
+
+    keeps_the_promises()
+    assert {*LAYOUTS, tokenize_as_chat, "truncate", "drop", "large source", "small source", "Mix"} - reached == set()
 
 
 def expected_to_fail(fault):

@@ -10,7 +10,6 @@ import pytest
 import trl
 from datasets import Dataset
 from support import joined, prose, recipe, take, write
-from transformers import AutoTokenizer
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, mix
 from shardmark.testing import assert_resumes
@@ -51,11 +50,6 @@ def chat(number):
             {"role": "assistant", "content": reply[(number + turn) % 7 % 3]},
         ]
     return {"id": number, "messages": messages}
-
-
-@pytest.fixture(scope="module")
-def smol(tokenizer_folder):
-    return AutoTokenizer.from_pretrained(tokenizer_folder("HuggingFaceTB/SmolLM2-135M-Instruct"))
 
 
 def samples(data):

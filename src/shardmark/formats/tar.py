@@ -5,6 +5,7 @@ import tarfile
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,8 +39,7 @@ class TarReader(ByteRangeReader):
     def byte_pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
         begin, row = reading.offset
         with reading.open(self.files[reading.span.file]) as raw:
-            members = (member for member in read_members(raw, begin) if _KEY.fullmatch(member.name))
-            for samples in _in_groups(members, self.piece_bytes()):
+            for samples in _in_groups(read_members(raw, begin), self.piece_bytes()):
                 _, _, stop, is_plain = samples[-1][-1]
                 load = partial(self._load, reading, samples, row)
                 row += len(samples)
@@ -49,10 +49,11 @@ class TarReader(ByteRangeReader):
 
     def _load(self, reading: Reading, samples: list[list[Member]], row: int, indices: NDArray[np.intp] | None) -> Block:
         file, block = reading.span.file, Block([], [])
+        first_code = reading.first_code() + row
         for index in range(len(samples)) if indices is None else indices.tolist():
             try:
                 block.data.append(self.stream.builder.sample_of(file, [(m.name, m.data) for m in samples[index]]))
-                block.tags.append(reading.first_code() + row + index)
+                block.tags.append(first_code + index)
             except (ImportError, MemoryError):
                 raise
             except Exception as error:
@@ -64,7 +65,9 @@ class TarReader(ByteRangeReader):
 
 
 def _key_of(member: Member) -> str:
-    return _KEY.sub(r"\1", member.name)
+    """Empty for a member without an ending, which datasets leaves out."""
+    found = _KEY.fullmatch(member.name)
+    return found[1] if found else ""
 
 
 def _in_groups(members: Iterator[Member], piece_bytes: int) -> Iterator[list[list[Member]]]:
@@ -72,8 +75,9 @@ def _in_groups(members: Iterator[Member], piece_bytes: int) -> Iterator[list[lis
     samples: list[list[Member]] = []
     nbytes = 0
     try:
-        for _, group in groupby(members, key=_key_of):
-            samples.append(list(group))
+        keyed = ((key, member) for member in members if (key := _key_of(member)))
+        for _, group in groupby(keyed, key=itemgetter(0)):
+            samples.append([member for _, member in group])
             nbytes += sum(tarfile.BLOCKSIZE + len(member.data) for member in samples[-1])
             if nbytes >= piece_bytes:
                 yield samples

@@ -98,5 +98,5 @@ class Receiver:
 
 
 def _as_part(value: Any) -> Part:
-    samples, tags = value
-    return Part(list(samples), [tag if isinstance(tag, int) else Trace(tuple(tag[0]), tuple(tag[1])) for tag in tags])
+    samples, tags = msgspec.convert(value, tuple[list[Any], list[int | Trace]])
+    return Part(samples, tags)

@@ -25,10 +25,8 @@ class AnyTokenizer:
 
     def refresh(self) -> None:
         """From tokenizers 1.0 on, only a compiled copy can encode, and later edits do not reach that."""
-        if (
-            self._uncompiled
-            and (settings := hashlib.sha256(self._uncompiled.to_str().encode()).hexdigest()) != self.settings
-        ):
+        settings = self._uncompiled and hashlib.sha256(self._uncompiled.to_str().encode()).hexdigest()
+        if self._uncompiled and settings != self.settings:
             self.original, self.settings = self._uncompiled.compile(), settings
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:

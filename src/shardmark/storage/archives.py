@@ -2,8 +2,10 @@
 
 import io
 import posixpath
+import re
 import tarfile
 import zipfile
+import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
@@ -13,6 +15,8 @@ CORRUPT_ARCHIVE: Any = (tarfile.TarError, zipfile.BadZipFile, *CORRUPT_STREAM)
 ZIP_MAGIC = b"PK\x03\x04"
 _MAGICS = {b"\x1f\x8b\x08": "gzip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _MAGICS |= {b"BZh%d1AY&SY" % level: "bz2" for level in range(1, 10)}
+_OCTAL = re.compile(rb"[0-7]+")
+_TIMES_ONLY = re.compile(rb"(?:\d+ [mac]time=[\d.]+\n)+\0*")
 
 
 class Member(NamedTuple):
@@ -45,14 +49,58 @@ def _tar_members(raw: BinaryIO, codec: str | None) -> Iterator[Member]:
     while _skip_zeros(plain):
         start = plain.tell()
         with tarfile.open(fileobj=plain, mode="r:") as archive:
-            while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]
-                if member.isreg():
-                    data = _content(archive, member, plain)
-                    yield Member(member.name, data, raw.tell() if codec else archive.offset, not codec)
+            while found := _next_member(archive, plain):
+                name, data = found
+                if data is not None:
+                    yield Member(name, data, raw.tell() if codec else archive.offset, not codec)
             if archive.offset == start:  # tarfile takes a damaged header for the end, so each next round looks at it
                 raise tarfile.ReadError("a header is damaged")
             plain.seek(archive.offset)
+
+
+def _next_member(archive: Any, plain: BinaryIO) -> tuple[str, bytes | None] | None:
+    """Its name, and its bytes if it is a file. tarfile is slow, so it gets only the headers that are not plain ones."""
+    if archive.firstmember is None:
+        if not archive.pax_headers and (header := _plain_header(plain, archive.offset)):
+            name, size = header
+            data = _read_exactly(plain, size)
+            archive.offset = plain.tell() + -size % tarfile.BLOCKSIZE
+            return name, data
+        plain.seek(archive.offset - 1)  # so that tarfile checks that the member in front is whole
+    member = archive.next()
+    archive.members.clear()
+    return (member.name, _content(archive, member, plain) if member.isreg() else None) if member else None
+
+
+def _plain_header(plain: BinaryIO, start: int) -> tuple[str, int] | None:
+    """The name and the size of an ordinary file, if one begins here."""
+    plain.seek(start)
+    block = plain.read(tarfile.BLOCKSIZE)
+    if _is_short_extension(block) and _TIMES_ONLY.fullmatch(plain.read(tarfile.BLOCKSIZE)):
+        block = plain.read(tarfile.BLOCKSIZE)
+    if block[156:157] != tarfile.REGTYPE or not _has_its_checksum(block) or block[345] or not block[:100].isascii():
+        return None
+    name, size = block[:100].partition(b"\0")[0].decode(), block[124:136].strip(b" \0")
+    return (name, int(size, 8)) if _OCTAL.fullmatch(size) else None
+
+
+def _is_short_extension(block: bytes) -> bool:
+    """Python's writer puts such a header in front of each member whose time has a fraction."""
+    return block[156:157] == tarfile.XHDTYPE and block[124:132] == b"00000000" and _has_its_checksum(block)
+
+
+def _has_its_checksum(block: bytes) -> bool:
+    """That is the sum of a header's bytes, with spaces in its own place. Adler-32 holds such a sum of 256 bytes."""
+    own = block[148:156]
+    total = (zlib.adler32(block[:256], 0) & 0xFFFF) + (zlib.adler32(block[256:], 0) & 0xFFFF)
+    return len(block) == tarfile.BLOCKSIZE and own[:7] == b"%06o\0" % (total - sum(own) + 8 * ord(" "))
+
+
+def _read_exactly(plain: BinaryIO, size: int) -> bytes:
+    data = plain.read(size)
+    if len(data) < size:
+        raise tarfile.ReadError("unexpected end of data")
+    return data
 
 
 def _skip_zeros(plain: BinaryIO) -> bool:
@@ -69,10 +117,7 @@ def _content(archive: tarfile.TarFile, member: tarfile.TarInfo, plain: BinaryIO)
     if member.issparse():
         return archive.extractfile(member).read()  # type: ignore[union-attr]
     plain.seek(member.offset_data)
-    data = plain.read(member.size)
-    if len(data) < member.size:
-        raise tarfile.ReadError("unexpected end of data")
-    return data
+    return _read_exactly(plain, member.size)
 
 
 class _Decompressed:
