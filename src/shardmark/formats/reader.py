@@ -172,8 +172,8 @@ class Builder(Protocol):
 
     def cast(self, table: pa.Table) -> pa.Table: ...
 
-    def sample_of(self, file: int, members: list[tuple[str, bytes]]) -> Row:
-        """The row that some members of a WebDataset shard make."""
+    def samples_of(self, file: int, members: list[tuple[str, bytes]]) -> list[Row]:
+        """The rows that some members of a WebDataset shard make."""
 
     def read_url(self, file: int, url: str) -> Iterator[pa.Table]:
         """The rows at a URL, parsed with the same options as the file of this number."""
@@ -209,7 +209,7 @@ class Reader(ABC):
     pure = True  # it runs none of the user's code, so a thread may read ahead
     runs_generator = False  # it has no files, so only its rows tell what its data is
     reads_file_by_file = True  # false for a generator's shards, and for a whole chain that datasets runs
-    decodes = True  # or else a local piece is only copied, and a thread that reads ahead would cost more than it saves
+    decodes = True  # outside the interpreter's lock; or else a thread that reads a local file costs more than it saves
     tokens: Tokens | None = None  # if its files hold tokens
 
     def __init__(self, listing: Listing, policy: FaultPolicy) -> None:

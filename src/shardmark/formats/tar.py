@@ -3,6 +3,7 @@
 import re
 import tarfile
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -24,6 +25,7 @@ class TarReader(ByteRangeReader):
     """A resume seeks in a plain shard. A compressed one is decompressed from its top, but not decoded again."""
 
     kind = "webdataset"
+    decodes = False
 
     @classmethod
     def create(cls, stream: StreamFiles) -> "TarReader | None":
@@ -50,9 +52,14 @@ class TarReader(ByteRangeReader):
     def _load(self, reading: Reading, samples: list[list[Member]], row: int, indices: NDArray[np.intp] | None) -> Block:
         file, block = reading.span.file, Block([], [])
         first_code = reading.first_code() + row
-        for index in range(len(samples)) if indices is None else indices.tolist():
+        picked = range(len(samples)) if indices is None else indices.tolist()
+        with suppress(Exception):  # then they are tried one by one
+            rows = self.stream.builder.samples_of(file, [member[:2] for index in picked for member in samples[index]])
+            if len(rows) == len(picked):  # two with one key may have come to lie side by side
+                return Block(rows, [first_code + index for index in picked])
+        for index in picked:
             try:
-                block.data.append(self.stream.builder.sample_of(file, [(m.name, m.data) for m in samples[index]]))
+                block.data += self.stream.builder.samples_of(file, [member[:2] for member in samples[index]])
                 block.tags.append(first_code + index)
             except (ImportError, MemoryError):
                 raise

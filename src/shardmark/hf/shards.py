@@ -141,10 +141,9 @@ class LeafBuilder:
     def cast(self, table: pa.Table) -> pa.Table:
         return self._builder._cast_table(table)
 
-    def sample_of(self, file: int, members: list[tuple[str, bytes]]) -> dict[str, Any]:
+    def samples_of(self, file: int, members: list[tuple[str, bytes]]) -> list[dict[str, Any]]:
         contents = [(name, io.BytesIO(data)) for name, data in members]
-        [(_, row)] = self._builder._generate_examples([self._leaf.kwargs["tar_paths"][file]], [contents])
-        return dict(row)
+        return [row for _, row in self._builder._generate_examples([self._leaf.kwargs["tar_paths"][file]], [contents])]
 
     def read_url(self, file: int, url: str) -> Iterator[pa.Table]:
         key, _ = tree.file_entries(self._leaf)

@@ -38,7 +38,7 @@ class ProcessContext:
         return Retrier(seconds, self._closed, self._notices)
 
     def take_notices(self) -> tuple[Notice, ...]:
-        return tuple(self._notices.popleft() for _ in range(len(self._notices)))
+        return tuple(self._notices.popleft() for _ in range(len(self._notices))) if self._notices else ()
 
     def share(self, key: Hashable, make: Callable[[], T]) -> T:
         """The one object under a key, for as long as some lane holds it."""

@@ -42,6 +42,7 @@ class Caster:
         self._types = {field.name: field.type for field in self.features.type}
         self._unknown = {name for name, arrow_type in self._types.items() if _is_unknown(arrow_type)}
         self._with_json = {name for name, arrow_type in self._types.items() if _holds_json(arrow_type)}
+        self._python_types = list(map(_python_type, self.features.values()))
 
     def keeping_others(self, wants: Callable[[str], bool]) -> "Caster":
         """A copy, which is quicker to make than a new one."""
@@ -63,11 +64,22 @@ class Caster:
         return pa.table(cast | {name: table[name] for name in others})
 
     def rows(self, rows: list[Row]) -> list[Row]:
+        if self._fit_as_they_are(rows):
+            return rows
         cast = self._declared_fields(rows)
         if cast is not rows and self._keeps_others and self.others_among(set().union(*rows)):
             for row, given in zip(cast, rows):
                 row.update((name, given[name]) for name in self.others_among(given))
         return cast
+
+    def _fit_as_they_are(self, rows: list[Row]) -> bool:
+        """A quick test for the usual case: each row has just the declared fields, in order, with plain values."""
+        count, values = len(rows), chain.from_iterable(map(dict.values, rows))
+        if None in self._python_types or set(map(type, rows)) != {dict}:
+            return False
+        if list(chain.from_iterable(rows)) != list(self._types) * count or set(map(len, rows)) != {len(self._types)}:
+            return False
+        return list(map(type, values)) == self._python_types * count
 
     def _declared_fields(self, rows: list[Row]) -> list[Row]:
         names = list(self._types)
@@ -87,7 +99,7 @@ class Caster:
 
     def _cast_values(self, name: str, values: list[Any]) -> list[Any]:
         feature = self.features[name]
-        fitting = _PYTHON_TYPES.get(feature.dtype) if isinstance(feature, Value) else None
+        fitting = _python_type(feature)
         if set(map(type, values)) <= {fitting, type(None)}:
             return values
         arrow_type = self._types[name]
@@ -115,6 +127,11 @@ def as_table(data: Data, caster: Caster | None = None) -> pa.Table:
     names = [*caster.features, *caster.others_among(dict.fromkeys(chain.from_iterable(data)))]
     columns = {name: _as_array([row.get(name) for row in data]) for name in names}
     return caster.table(pa.table(columns))
+
+
+def _python_type(feature: Any) -> type | None:
+    """That of the values which need no cast to a feature."""
+    return _PYTHON_TYPES.get(feature.dtype) if isinstance(feature, Value) else None
 
 
 def _is_unknown(arrow_type: pa.DataType) -> bool:

@@ -90,6 +90,8 @@ class Lane:
 
     def rows(self, block: Block) -> list[Any]:
         """A block's rows, or an error that names the one that does not decode."""
+        if block.table is None and not block.decode:
+            return block.rows()
         try:
             with timing.step(timing.DECODING):
                 return block.rows()

@@ -1,7 +1,7 @@
 """Where a sample came from. On its way that is one integer a row, its *code*, which costs next to nothing to carry."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from shardmark.errors import DataError
 
@@ -149,9 +149,11 @@ class CurrentRow:
         return stored - 1 if stored else None
 
 
-def sum_credits(tags: Iterable[Tag]) -> dict[int, tuple[int, int]]:
-    """The rows and the tokens of some traces, by ``code >> PASS_SHIFT``."""
-    credits = [credit for tag in tags if not isinstance(tag, int) for credit in tag.credits]
+def sum_credits(tags: Sequence[Any]) -> dict[int, tuple[int, int]]:
+    """The rows and the tokens that some tags stand for, by ``code >> PASS_SHIFT``."""
+    if set(map(type, tags)) == {int} and (key := min(tags) >> PASS_SHIFT) == max(tags) >> PASS_SHIFT:
+        return {key: (len(tags), 0)}
+    credits = [credit for tag in tags for credit in (((tag, 1, 0),) if isinstance(tag, int) else tag.credits)]
     if not credits:
         return {}
     codes, rows, tokens = zip(*credits)

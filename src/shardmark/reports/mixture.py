@@ -87,5 +87,6 @@ def _measure_draws(stream: RowStream) -> tuple[float, float]:
     block = stream.take(_TRIAL_DRAWS)
     if not block.tags:
         return 0, 1
-    tokens = max(1.0, count_tokens(block, sum_credits(block.tags)).tokens.total() / len(block))
+    counts = count_tokens(block, sum_credits(block.tags)).values()
+    tokens = max(1.0, sum(count for count, _ in counts) / len(block))
     return sum(trace(tag).rows for tag in block.tags) / len(block), tokens

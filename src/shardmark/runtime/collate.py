@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from shardmark.pipeline.seeding import seeded
 from shardmark.runtime.boundaries import positions_of, with_boundaries
 from shardmark.runtime.failure import attempt
 from shardmark.stages.pack_sequences import packed_batch
+
+_NUMBER_TYPES = {int: np.int64, float: np.float64, bool: np.bool_}
 
 
 @dataclass(frozen=True)
@@ -71,19 +74,17 @@ def _from_columns(block: Block) -> dict[str, Any] | None:
 
 
 def _from_plain_rows(rows: list[Any]) -> dict[str, Any] | None:
-    """Only for dicts of texts and integers, which ``default_collate`` is slow to recognise."""
+    """Only for dicts of texts and numbers, which ``default_collate`` is slow to recognise."""
     if set(map(type, rows)) != {dict}:
         return None
     batch: dict[str, Any] = {}
-    for name in rows[0]:
-        values = [row.get(name) for row in rows]
-        types = set(map(type, values))
-        if types not in ({str}, {int}):
-            return None
-        try:
-            batch[name] = values if types == {str} else torch.from_numpy(np.array(values, np.int64))
-        except OverflowError:
-            return None
+    try:
+        for name in rows[0]:
+            values = list(map(itemgetter(name), rows))
+            [kind] = set(map(type, values))
+            batch[name] = values if kind is str else torch.from_numpy(np.array(values, _NUMBER_TYPES[kind]))
+    except (KeyError, OverflowError, ValueError):
+        return None
     return batch
 
 

@@ -1,11 +1,11 @@
 """Reads one lane of a recipe in runs: it seeks to its cursor, fast-forwards, and keeps its totals."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import msgspec
+from msgspec.structs import astuple
 from torch.utils.data import get_worker_info
 
 from shardmark.checkpoint.state import LaneCursor, State, Totals
@@ -13,9 +13,9 @@ from shardmark.errors import StateMismatchError
 from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
-from shardmark.pipeline.origins import PASS_SHIFT, source_and_pass, sum_credits
+from shardmark.pipeline.origins import source_and_pass, sum_credits
 from shardmark.runtime.jobs import Run, pickle_samples
-from shardmark.stages.token_counts import TokenCounts, count_tokens
+from shardmark.stages.token_counts import count_tokens
 
 _FORWARD_SAMPLES = 256  # at a time
 
@@ -59,6 +59,8 @@ class LaneReader:
     def _done(self) -> dict[str, float]:
         """A combination's inputs are as far as it has drawn, so they are scaled back to what is delivered."""
         delivered, drawn = self._samples.done, self._lane.done.get("")
+        if not self._lane.done:
+            return {"": round(delivered, 9)}
         scale = min(1, delivered / drawn) if drawn else 1
         return {name: round(share * scale, 9) for name, share in self._lane.done.items()} | {"": round(delivered, 9)}
 
@@ -73,12 +75,21 @@ class LaneReader:
     def _take(self, count: int) -> Block:
         block = self._samples.take(count)
         self._count += len(block)
-        self._totals = {name: copy.copy(totals) for name, totals in self._totals.items()}  # cursors hold the old ones
-        of_traces = sum_credits(block.tags)
-        self._credit_rows(block, of_traces)
-        self._credit_tokens(count_tokens(block, of_traces))
+        self._totals = {
+            name: Totals(*astuple(each)) for name, each in self._totals.items()
+        }  # cursors hold the old ones
+        credited = sum_credits(block.tags)
+        for key, (rows, _) in credited.items():
+            source, passes = source_and_pass(key)
+            totals = self._totals_of(self._branches[source])
+            totals.rows += rows
+            totals.passes = max(totals.passes, passes)
+        for source, (tokens, labelled) in count_tokens(block, credited).items():
+            totals = self._totals_of(self._branches[source])
+            totals.tokens += tokens
+            totals.labelled_tokens += labelled
         for skip in block.skips:
-            totals = self._totals.setdefault(skip.source, Totals())
+            totals = self._totals_of(skip.source)
             totals.faults += not skip.tokens
             totals.dropped_tokens += skip.tokens
             totals.overlong_rows += skip.is_overlong
@@ -86,18 +97,7 @@ class LaneReader:
             totals.skipped_files += skip.files
         return block
 
-    def _credit_rows(self, block: Block, of_traces: dict[int, tuple[int, int]]) -> None:
-        plain_rows = [tag >> PASS_SHIFT for tag in block.tags if isinstance(tag, int)]
-        credits = [(key, plain_rows.count(key)) for key in set(plain_rows)]
-        credits += [(key, rows) for key, (rows, _) in of_traces.items()]
-        for key, rows in credits:
-            source, passes = source_and_pass(key)
-            totals = self._totals.setdefault(self._branches[source], Totals())
-            totals.rows += rows
-            totals.passes = max(totals.passes, passes)
-
-    def _credit_tokens(self, counts: TokenCounts) -> None:
-        for source, tokens in counts.tokens.items():
-            totals = self._totals.setdefault(self._branches[source], Totals())
-            totals.tokens += tokens
-            totals.labelled_tokens += counts.labelled[source]
+    def _totals_of(self, branch: str) -> Totals:
+        if branch not in self._totals:
+            self._totals[branch] = Totals()
+        return self._totals[branch]

@@ -151,6 +151,8 @@ class _Formatter:
         return self._features.encode_example(row)
 
     def _decode(self, row: Row) -> Any:
+        if self._features and not self._decodes and row.keys() == self._features.keys():
+            return {name: row[name] for name in self._features}  # as datasets would, but slowly
         if self._features:
             row = self._features.decode_example(row, token_per_repo_id=self.formatting.tokens)
         return self._remembered(row)

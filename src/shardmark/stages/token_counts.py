@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,31 +15,29 @@ from shardmark.stages.pack_documents import list_lengths
 from shardmark.stages.pack_sequences import packed_rows
 
 
-class TokenCounts(NamedTuple):
-    """Each by the number of a source. Padding counts in neither. Of the labels, only the sum is exact."""
+def count_tokens(block: Block, credited: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:
+    """By the number of a source, the tokens without padding, and the labelled ones, of which only the sum is exact.
 
-    tokens: Counter[int]
-    labelled: Counter[int]
-
-
-def count_tokens(block: Block, credited: dict[int, tuple[int, int]]) -> TokenCounts:
-    """``credited`` is the ``sum_credits`` of its tags, which is exact for packed sequences."""
-    counts = TokenCounts(Counter(), Counter())
-    if block.decode is packed_rows:
-        for key, (_, tokens) in credited.items():
-            counts.tokens[source_and_pass(key)[0]] += tokens
+    ``credited`` is the ``sum_credits`` of the block's tags, which is exact for packed sequences.
+    """
+    is_packed = block.decode is packed_rows
+    if not block.tags or not (is_packed or _has_ids(block)):
+        return {}
+    tokens: Counter[int] = Counter()
+    labelled: Counter[int] = Counter()
+    if is_packed:
+        for key, (_, count) in credited.items():
+            tokens[source_and_pass(key)[0]] += count
         sequences: Any = block.data
-        counts.labelled[min(counts.tokens, default=0)] = sum(each.count_labels() for each in sequences)
-    elif block.tags and _has_ids(block):
+        labelled[min(tokens, default=0)] = sum(each.count_labels() for each in sequences)
+    else:
         by_row = _count_in_rows(block.data) if block.table is None else _count_in_columns(block)
-        for tag, (tokens, labelled) in zip(block.tags, by_row):
-            origin = trace(tag)
-            if origin.is_padded:
-                tokens = min(tokens, sum(credited for _, _, credited in origin.credits))
-            shares = _shares_of(tag)
-            _share_out(tokens, shares, counts.tokens)
-            _share_out(labelled, shares, counts.labelled)
-    return counts
+        for tag, (count, labels) in zip(block.tags, by_row):
+            origin, shares = trace(tag), _shares_of(tag)
+            unpadded = sum(each for _, _, each in origin.credits) if origin.is_padded else count
+            _share_out(min(count, unpadded), shares, tokens)
+            _share_out(labels, shares, labelled)
+    return {source: (count, labelled[source]) for source, count in tokens.items()}
 
 
 def _has_ids(block: Block) -> bool:

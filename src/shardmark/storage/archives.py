@@ -1,7 +1,6 @@
 """The members of a tar or zip archive, in any compression. A cut or damaged archive raises, and never just ends."""
 
 import io
-import posixpath
 import re
 import tarfile
 import zipfile
@@ -33,7 +32,7 @@ def read_members(raw: BinaryIO, start: int = 0) -> Iterator[Member]:
     raw.seek(start)
     codec = next((codec for prefix, codec in _MAGICS.items() if magic.startswith(prefix)), None)
     members = _zip_members(raw) if magic.startswith(ZIP_MAGIC) else _tar_members(raw, codec)
-    return (member for member in members if not posixpath.basename(member.name).startswith((".", "__")))
+    return (member for member in members if not member.name.rpartition("/")[2].startswith((".", "__")))
 
 
 def _zip_members(raw: BinaryIO) -> Iterator[Member]:
