@@ -39,7 +39,7 @@ PYTEST = pytest -q -n $(JOBS) --dist worksteal
 INSTALL = install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint test-newest test-oldest test-matrix docs notebooks bench
+.PHONY: demo check test lint test-newest test-oldest test-matrix api docs notebooks bench
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/python examples/pretrain.py $(ARGS)
@@ -63,6 +63,9 @@ test-oldest: .venv-oldest/ready
 
 test-matrix: $(MATRIX:%=.venv-%/ready)
 	for pair in $(MATRIX); do .venv-$$pair/bin/$(PYTEST) -m "not newest" $(CORE) || exit; done
+
+api: .venv/ready
+	.venv/bin/python tools/api_page.py
 
 docs: .venv/ready
 	.venv/bin/mkdocs build

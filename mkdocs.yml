@@ -14,22 +14,44 @@ markdown_extensions:
   - toc: {permalink: true}
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [src]
-          options:
-            filters: ["!^_"]
-            heading_level: 3
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            show_bases: false
-            show_root_full_path: false
-            show_root_heading: true
-            show_source: false
 nav:
   - index.md
-  - Learn: [tutorial.md, how-it-works.md, migrating.md]
-  - Use: [frameworks.md, changing.md, hub.md, formats.md, tuning.md, faults.md, troubleshooting.md]
-  - Look up: [api.md, guarantees.md, seeds.md, splitting.md, holdouts.md, order.md, state.md, performance.md, glossary.md]
+  - tutorial.md
+  - Guides:
+      - guides/resume.md
+      - guides/migrating.md
+      - guides/validation.md
+      - guides/seeds.md
+      - guides/mixing.md
+      - guides/packing.md
+      - guides/token-files.md
+      - guides/chats.md
+      - guides/changing.md
+      - guides/cluster.md
+      - guides/loss-spike.md
+      - guides/bottleneck.md
+      - guides/hub.md
+  - Frameworks:
+      - guides/accelerate.md
+      - guides/trainer.md
+      - guides/trl.md
+      - guides/lightning.md
+      - guides/torchtitan.md
+      - guides/distributed.md
+  - Reference:
+      - reference/api.md
+      - reference/troubleshooting.md
+      - reference/faults.md
+      - reference/guarantees.md
+      - reference/formats.md
+      - reference/streams.md
+      - reference/randomness.md
+      - reference/splitting.md
+      - reference/changes.md
+      - reference/state.md
+      - reference/performance.md
+      - reference/glossary.md
+  - Internals:
+      - internals/how-it-works.md
+      - internals/order.md
+      - internals/costs.md

@@ -1,4 +1,6 @@
-"""A job's speed and memory after it loses a rank, and the load of 1,024 ranks on a real store. For docs/tuning.md.
+"""A job's speed and memory after it loses a rank, and the load of 1,024 ranks on a real store.
+
+Its figures are in docs/internals/costs.md.
 
 python benchmarks/cluster.py [resize] [store]
 """

@@ -1,6 +1,6 @@
-"""Drift and batch diversity beside datasets, and the Hub requests of an epoch. For docs/order.md.
+"""Drift and batch diversity beside datasets, and the Hub requests of an epoch. For docs/internals/order.md.
 
-python benchmarks/fairness.py [--chart docs/fairness.png]
+python benchmarks/fairness.py [--chart docs/internals/fairness.png]
 """
 
 import argparse

@@ -16,7 +16,7 @@ HUB = Loopback()
 import peers  # noqa: E402
 import psutil  # noqa: E402
 import shapes  # noqa: E402
-from speed import peak_memory  # noqa: E402
+from measuring import peak_memory  # noqa: E402
 from torchdata.stateful_dataloader import StatefulDataLoader as TorchdataLoader  # noqa: E402
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset  # noqa: E402

@@ -20,7 +20,7 @@ import pyarrow as pa  # noqa: E402
 import pyarrow.parquet as pq  # noqa: E402
 import zstandard  # noqa: E402
 from isal import igzip  # noqa: E402
-from speed import peak_memory, rate  # noqa: E402
+from measuring import peak_memory, rate  # noqa: E402
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset  # noqa: E402
 from shardmark.storage.compression import CODECS  # noqa: E402
@@ -62,7 +62,7 @@ def latency():
         rates = {0: [], 0.05: []}
         for seconds in [*rates] * 5:
             HUB.set(latency=seconds)
-            rates[seconds].append(in_child(rate, peers.shardmark, f"org/{name}", 2)[""])
+            rates[seconds].append(in_child(rate, peers.shardmark, f"org/{name}", 2)["rate"])
         HUB.set(latency=0)
         quick, slow = map(statistics.median, rates.values())
         print(f"Two workers, {name}: {quick:,.0f} rows/s, and {slow:,.0f} with 50 ms a request ({slow / quick:.0%})")

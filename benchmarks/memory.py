@@ -25,7 +25,7 @@ import shapes  # noqa: E402
 import zstandard  # noqa: E402
 from datasets import Features, Value, load_dataset  # noqa: E402
 from huggingface_hub import snapshot_download  # noqa: E402
-from speed import peak_memory  # noqa: E402
+from measuring import peak_memory  # noqa: E402
 from transformers import AutoTokenizer  # noqa: E402
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset, mix  # noqa: E402

@@ -4,7 +4,6 @@ All hold ``BUFFER`` rows in their shuffles together, however many lanes or worke
 """
 
 import io
-import json
 
 import corpus
 import msgspec
@@ -13,6 +12,7 @@ import pyarrow.parquet as pq
 import torch
 import zstandard
 from datasets import load_dataset
+from datasets.distributed import split_dataset_by_node
 from isal import igzip
 from torchdata.stateful_dataloader import StatefulDataLoader as TorchdataLoader
 
@@ -45,10 +45,12 @@ def torchdata(where, workers, buffer=BUFFER, change=lambda rows: rows, **options
     return TorchdataLoader(change(shuffled), BATCH, num_workers=workers, **options)
 
 
-def mapped_in_batches(where, workers):
-    """A batched function before the shuffle, which must get consecutive rows."""
-    lengths = stream(where).map(lambda batch: {"length": list(map(len, batch["text"]))}, batched=True)
-    return StatefulDataLoader(lengths.shuffle(seed=0, buffer_size=BUFFER // LANES), BATCH, num_workers=workers)
+def first_rank(loader, where, ranks, cache):
+    """Of an endless stream, without workers. The loader "cached" is ours with a disk cache."""
+    if loader == "torchdata":
+        return TorchdataLoader(split_dataset_by_node(stream(where), 0, ranks).shuffle(0, buffer_size=BUFFER), BATCH)
+    data = StatefulIterableDataset(stream(where), cache_dir=cache if loader == "cached" else None)
+    return StatefulDataLoader(data.shuffle(0, BUFFER // LANES).repeat(None), BATCH, rank=0, world_size=ranks)
 
 
 def bare(folder, workers):
@@ -108,7 +110,7 @@ def count_images(rows):
     return len([row["jpg"].load() if hasattr(row["jpg"], "load") else row["jpg"] for row in rows])
 
 
-def images(loader, folder, workers, decodes):
+def images(loader, folder, workers, decodes=False):
     if loader != "webdataset":
         make = {"shardmark": shardmark, "torchdata": torchdata}[loader]
         return make(folder, workers, IMAGE_BUFFER, lambda rows: rows.decode(decodes), collate_fn=count_images)
@@ -144,18 +146,3 @@ def torchdata_packed(where, tokenizer, fast=False):
     encoder = encoder_for(tokenizer, fast=True) if fast else None
     shuffled = stream(where).shuffle(seed=0, buffer_size=BUFFER // 2)
     return TorchdataLoader(shuffled.map(pack, batched=True, remove_columns=["id", "text"]), 8, num_workers=2)
-
-
-def describe(row):
-    words = row["text"].split(maxsplit=8)[:8]
-    return {"title": json.dumps(words), "length": len(row["text"])}
-
-
-def collate(rows):
-    return {"id": [row["id"] for row in rows], "length": torch.tensor([row["length"] for row in rows])}
-
-
-def mapped(loader, where, workers):
-    """The user's own stream, row-wise function and collator, in either loader."""
-    make = {"shardmark": shardmark, "torchdata": torchdata}[loader]
-    return make(where, workers, change=lambda rows: rows.map(describe), collate_fn=collate)

@@ -1,4 +1,4 @@
-"""Simulate 8, 64 and 1,024 ranks on a listing of 60,000 files. Prints the table of docs/tuning.md.
+"""Simulate 8, 64 and 1,024 ranks on a listing of 60,000 files. Prints the table of docs/internals/costs.md.
 
 Planning and balance use the listing alone. The other figures come from one real rank of that world size, which reads
 60,000 links to a parquet file through the loopback Hub; its cursors stand in for those of the other ranks.

@@ -106,10 +106,11 @@ HUB_SHAPES = {
     "hub-small-zstd": ("jsonl.zst", _small_zstd, 1.5e6, 8, 3000),
     "hub-tar": SPEED_SHAPES["tar-100KB"],
 }
+RESUME_SHAPES = {"hub-many-gzip": ("jsonl.gz", _compressed, 100e6, 1, 1024)}
 
 
 def build(root, name):
-    suffix, write, nbytes, distinct, files = (SHAPES | SPEED_SHAPES | HUB_SHAPES)[name]
+    suffix, write, nbytes, distinct, files = (SHAPES | SPEED_SHAPES | HUB_SHAPES | RESUME_SHAPES)[name]
     paths = [root / name / f"chunk{number // 6000}" / f"part-{number:05d}.{suffix}" for number in range(files)]
     if paths[-1].exists():
         return

@@ -108,6 +108,19 @@ def loaded_gpt2(gpt2, smol, monkeypatch):
     return gpt2
 
 
+@pytest.fixture(scope="session")
+def titan():
+    """torchtitan imports two names of a nightly torch for its expert layers, which nothing here runs."""
+    from torch.distributed import pipelining
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
+            patch.setattr(pipelining, name, getattr(pipelining, name, object), raising=False)
+        from shardmark.integrations import torchtitan
+
+    return torchtitan
+
+
 @pytest.fixture
 def user_env():
     """The environment for a program that a user would run."""

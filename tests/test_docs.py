@@ -2,7 +2,9 @@
 
 import ast
 import inspect
+import json
 import re
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import datasets
 import nbformat
+import numpy as np
 import pytest
 from accelerate import Accelerator
 from nbclient import NotebookClient
@@ -24,16 +27,21 @@ import shardmark.testing
 from shardmark import StatefulDataLoader
 
 ROOT = Path(__file__).parent.parent
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-CARD = "---\nconfigs:\n- config_name: sample-10BT\n  data_files: sample/*.parquet\n---\n"
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+CARD = "---\nconfigs:\n- config_name: {}\n  data_files: sample/*.parquet\n---\n"
+TEXTS = {"HuggingFaceTB/finemath": "finemath-4plus", "HuggingFaceFW/fineweb-edu": "sample-10BT"}
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 @pytest.mark.filterwarnings("ignore")
-def test_the_code_of_a_page_runs(page, names):
+def test_the_code_of_a_page_runs(page, names, request):
+    """A guide and the README take nothing for granted, so that their code can be copied."""
+    if page.stem == "torchtitan":
+        request.getfixturevalue("titan")
     blocks = code_in(page.read_text())
+    names = {} if page.parent.name == "guides" or page.name == "README.md" else names
     assert on_ranks(1, lambda _: len([exec(compile(block, page.name, "exec"), names) for block in blocks])) == [
         len(blocks)
     ]
@@ -43,11 +51,22 @@ def code_in(text):
     return [textwrap.dedent(block) for block in re.findall(r"```python\n(.*?) *```", text, re.DOTALL)]
 
 
+def write_chats(path):
+    turns = [[("user", f"Count to {last}."), ("assistant", str(list(range(last))))] for last in range(60)]
+    chats = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns]
+    path.parent.mkdir(parents=True)
+    path.write_text("\n".join(map(json.dumps, chats)))
+
+
 @pytest.fixture
 def names(hub, gpt2, loaded_gpt2, tmp_path, monkeypatch):
-    """What the manual takes for granted. The loopback Hub stands in for FineWeb-Edu."""
-    folder = write(hub.root / "HuggingFaceFW/fineweb-edu/sample", [150, 150], make=prose)
-    (folder.parent / "README.md").write_text(CARD)
+    """What the manual takes for granted. The loopback Hub stands in for the datasets that it names."""
+    for repo, subset in TEXTS.items():
+        folder = write(hub.root / repo / "sample", [150, 150], make=prose)
+        (folder.parent / "README.md").write_text(CARD.format(subset))
+    write_chats(hub.root / "HuggingFaceTB/smol-smoltalk/train.jsonl")
+    (tmp_path / "tokens").mkdir()
+    np.arange(50_000, 50_257, dtype="uint16").tofile(tmp_path / "tokens/part.bin")
     data = recipe(folder).shuffle().tokenize(gpt2).pack(32, labels=True)
     names = {"stream": stream(folder), "web": recipe(folder), "code": recipe(folder), "data": data, "tokenizer": gpt2}
     take(loader := StatefulDataLoader(data, 32), 9)
@@ -76,13 +95,18 @@ def test_a_notebook_runs_and_is_committed_with_its_plot(path, tmp_path):
     assert plots(notebook) == committed > 0
 
 
+def test_the_api_page_has_the_present_docstrings():
+    tool = runpy.run_path(str(ROOT / "tools/api_page.py"))
+    assert tool["PAGE"].read_text() == tool["page"](), "Run make api."
+
+
 def public_objects():
     integrations = [
         import_module(f"shardmark.integrations.{name}") for name in ("accelerate", "lightning", "transformers")
     ]
     for module in (shardmark, shardmark.testing, *integrations):
         for name in module.__all__:
-            assert f"::: {module.__name__}.{name}\n" in (ROOT / "docs/api.md").read_text()
+            assert f"```text\n{module.__name__}.{name}" in (ROOT / "docs/reference/api.md").read_text()
             yield getattr(module, name)
     for kind in (StatefulDataLoader, shardmark.StatefulIterableDataset):
         yield from (getattr(member, "fget", member) for name, member in vars(kind).items() if name[0] != "_")
@@ -123,7 +147,7 @@ def texts_in_the_source():
 
 
 def test_troubleshooting_has_each_message_and_no_other():
-    rows = [line.split(" | ")[0] for line in (ROOT / "docs/troubleshooting.md").read_text().splitlines()]
+    rows = [line.split(" | ")[0] for line in (ROOT / "docs/reference/troubleshooting.md").read_text().splitlines()]
     keys = [key for row in rows if row.startswith("| `") for key in re.findall("`(.*?)`", row)]
     texts = list(texts_in_the_source())
     assert [key for key in keys if not any(key in text for _, text in texts)] == []

@@ -1,4 +1,4 @@
-"""The source tree is the one that docs/how-it-works.md shows, and data flows down it."""
+"""The source tree is the one that docs/internals/how-it-works.md shows, and data flows down it."""
 
 import ast
 import re
@@ -8,7 +8,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def test_no_module_imports_from_a_later_line():
-    table = (ROOT / "docs/how-it-works.md").read_text().partition("## The source tree")[2]
+    table = (ROOT / "docs/internals/how-it-works.md").read_text().partition("## The source tree")[2]
     lines = [re.findall(r"`(\w+)/?`", line.split("|")[1]) for line in table.splitlines() if line.startswith("| `")]
     level = {name: number for number, names in enumerate(lines) for name in names}
     for path in set((ROOT / "src/shardmark").rglob("*.py")) - {ROOT / "src/shardmark/__init__.py"}:

@@ -16,19 +16,6 @@ pytestmark = [pytest.mark.newest, pytest.mark.filterwarnings("ignore")]
 SIZES = [70, 9, 31]
 
 
-@pytest.fixture(scope="module")
-def titan():
-    """torchtitan imports two names of a nightly torch for its expert layers, which nothing here runs."""
-    from torch.distributed import pipelining
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
-            patch.setattr(pipelining, name, getattr(pipelining, name, object), raising=False)
-        from shardmark.integrations import torchtitan
-
-    return torchtitan
-
-
 @pytest.fixture
 def build(titan, tmp_path, tokenizer_folder):
     from torchtitan.components.tokenizer import HuggingFaceTokenizer

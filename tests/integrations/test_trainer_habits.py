@@ -165,7 +165,7 @@ SEEN_TO = {
 
 @pytest.mark.newest
 def test_no_field_about_data_is_new_and_those_of_the_loader_reach_it(tmp_path):
-    """docs/frameworks.md says what becomes of each."""
+    """docs/guides/trainer.md says what becomes of each."""
     of_trainer = [each.name for config in (TrainingArguments, AcceleratorConfig) for each in dataclasses.fields(config)]
     about_data = {
         name for name in of_trainer if any(word in name for word in ("data", "batch", "sampl", "seed", "column"))
