@@ -30,8 +30,8 @@ from transformers import AutoTokenizer  # noqa: E402
 DATA = ROOT / "org"
 PARQUET = DATA / "parquet-100MB"
 TOKENIZERS = {"GPT-2": "openai-community/gpt2", "Llama 3": "HuggingFaceTB/SmolLM3-3B"}  # which has Llama 3's
-SLOWER_PEERS = {"parquet-100MB": ["litdata", "grain", "zephon"], "zstd-100MB": ["zephon"], "gzip-100MB": ["zephon"]}
-"""These prepare each corpus first, so they run on one shape of each format."""
+SLOWER_PEERS = {"parquet-100MB": ["litdata", "grain", "zephon"]}
+"""These prepare each corpus first, so they run on one shape. Zephon would decompress all of a compressed one."""
 STEPS_BEFORE_A_RESUME = 3000
 
 

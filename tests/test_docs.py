@@ -54,7 +54,7 @@ def code_in(text):
 def write_chats(path):
     turns = [[("user", f"Count to {last}."), ("assistant", str(list(range(last))))] for last in range(60)]
     chats = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns]
-    path.parent.mkdir(parents=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("\n".join(map(json.dumps, chats)))
 
 

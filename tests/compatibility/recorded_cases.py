@@ -17,6 +17,7 @@ from seeded_files import SMALL_FORMATS, row
 from support import on_ranks, plain, resumed, saved
 from torch.utils import data as torch_data
 
+import shardmark
 from shardmark import StatefulDataLoader, StatefulIterableDataset, mix
 
 
@@ -428,7 +429,28 @@ FAULTY_IN_FORMAT_2 = {
         lambda data: mix({"a": data().shuffle(0, 40), "b": data("jsonl.gz").repeat(2)}, {"a": 3, "b": 1})
     ),
 }
+
+
+def token_files(data, suffix, **options):
+    """Three uneven files of bytes as tokens, with 0 after each document."""
+    paths = [data.corpus.root / f"tokens-{number}.{suffix}" for number in range(3)]
+    for path, numbers in zip(paths, [range(400), range(400, 420), range(420, 1300)]):
+        ids = np.array([token for each in numbers for token in (*row(each)["text"].encode(), 0)], "uint16")
+        np.save(path, ids) if suffix == "npy" else ids.tofile(path)
+    return shardmark.load_tokens(paths, dtype="uint16", lanes=3, **options).shuffle(1, 70)
+
+
+SINCE_FORMAT_3 = {
+    "bare tokens": Case(lambda data: token_files(data, "bin", eos_token_id=0).pack(99), 8),
+    "tokens in an array": Case(lambda data: token_files(data, "npy", eos_token_id=0).pack(99, "whole"), 8),
+    "tokens without a separator": Case(lambda data: token_files(data, "bin").pack(99, eos_token_id=False), 8),
+    "pack with boundaries": Case(lambda data: tokens(data).pack(99, eos_token_id=0, boundaries=True), 8),
+    "pack that truncates": Case(lambda data: tokens(data).pack(99, "whole", eos_token_id=0, overlong="truncate"), 8),
+    "training part": Case(lambda data: data().train_test_split(150, seed=1)["train"].shuffle(0, 40)),
+    "changed lanes": changed(lambda data: packed(data, 70), lambda data: packed(data, 70, lanes=5)),
+}
 CASES = FORMATS | DEALS | STAGES | MIXTURES | SKIPS | OTHER_DATASETS | RANKS | ORDER_2 | FAULTY_IN_FORMAT_2
+CASES |= SINCE_FORMAT_3
 STEPS_OF_SECOND_EPOCH = 12
 COUNTS = ("rows", "tokens", "skipped_rows", "skipped_files")
 

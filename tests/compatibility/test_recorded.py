@@ -19,7 +19,7 @@ from shardmark import StatefulDataLoader
 
 FOLDERS = {int(path.name.partition("-")[2]): path for path in sorted(Path(__file__).parent.glob("format-*"))}
 RUNS = [
-    pytest.param(entry, id=f"{number}-{name}", marks=[pytest.mark.newest] * CASES[name].newest)
+    pytest.param(entry | {"format": number}, id=f"{number}-{name}", marks=[pytest.mark.newest] * CASES[name].newest)
     for number, folder in FOLDERS.items()
     for name, entry in recorded(folder).items()
     if not is_migrated(folder, name)
@@ -38,10 +38,18 @@ NEW_FRESH_ORDERS = {
         *("large parquet", "large parquet on many lanes", "large short lines", "large short streams"),
         *("large text", "large tar", "large arrow"),
     ),
+    "fewer places in a tiny source": ("many-groups.parquet on 100 lanes", "jsonl on 65 lanes"),
     "an unseeded generator of its own": ("foreign", "foreign replayed", "foreign on ranks", "foreign sharded"),
 }
 """By the reason, the cases that start in another order than in format 2. Their states still go on exactly."""
-FRESH_RUNS = [run for run in RUNS if not any(run.values[0]["case"] in names for names in NEW_FRESH_ORDERS.values())]
+OF_NEWEST_FORMAT = [run for run in RUNS if run.values[0]["format"] == max(FOLDERS)]
+FRESH_RUNS = [
+    run
+    for run in RUNS
+    if run not in OF_NEWEST_FORMAT and not any(run.values[0]["case"] in names for names in NEW_FRESH_ORDERS.values())
+]
+ALSO_FRESH_IN_FORMAT_2 = {run.values[0]["case"] for run in FRESH_RUNS}
+FRESH_RUNS += [run for run in OF_NEWEST_FORMAT if run.values[0]["case"] not in ALSO_FRESH_IN_FORMAT_2]
 pytestmark = pytest.mark.filterwarnings("ignore:shardmark")
 
 
@@ -57,7 +65,7 @@ def case_of(entry):
         return [{"input_ids": sample["input_ids"]} for sample in samples]
 
     case = CASES[entry["case"]]
-    is_whole = entry["case"] in ("pack whole", "pack default window")
+    is_whole = entry["case"] in ("pack whole", "pack default window") and entry["format"] < 3
     return replace(case, loader={"collate_fn": without_labels}) if is_whole else case
 
 
@@ -95,11 +103,12 @@ def test_a_late_state_goes_on_to_the_end_of_the_record(corpus, entry):
     assert_goes_on(corpus, entry, late_cut(entry), steps=math.inf)
 
 
-@pytest.mark.parametrize("entry", RUNS)
+@pytest.mark.parametrize("entry", [run for run in RUNS if run not in OF_NEWEST_FORMAT])
 def test_the_states_at_the_edges_of_an_epoch_go_on(corpus, entry):
     """After the first step, at the epoch's last batch, and in the next epoch.
 
-    The second recorded state is left out: like the late one, it is from the middle of the first epoch.
+    The second recorded state is left out: like the late one, it is from the middle of the first epoch. So is the
+    newest format, which needs no migration: its states at these edges are those that all other tests save and load.
     """
     first, *others = map(int, entry["cuts"])
     for cut in [first, *(cut for cut in others if cut > late_cut(entry))]:
@@ -130,7 +139,7 @@ def test_every_recorded_call_is_still_accepted(number):
     """A parameter keeps its name, kind, place and default. New ones are optional, and displace none."""
     now = signatures()
     for name, then in json.loads((FOLDERS[number] / "signatures.json").read_text()).items():
-        then = with_intended_breaks(name, then)
+        then = with_intended_breaks(name, then) if number < 3 else then
         assert [each for each in now[name] if each in then] == then, name
         positional = [each for each in then if each[1] == "POSITIONAL_OR_KEYWORD"]
         assert now[name][: len(positional)] == positional, name

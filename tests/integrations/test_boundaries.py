@@ -131,5 +131,9 @@ def test_a_model_that_takes_only_positions_gets_only_those(documents, tmp_path):
             return {"loss": self.weight.sum() * position_ids.sum()}
 
     data = documents.pack(96, position_ids=True, eos_token_id=EOS)
-    trainer = ResumableTrainer(Plain(1, 1), TrainingArguments(tmp_path, max_steps=2, **QUIET), train_dataset=data)
-    assert trainer.train().global_step == 2
+
+    def train(rank):
+        arguments = TrainingArguments(tmp_path, max_steps=2, **QUIET)
+        return ResumableTrainer(Plain(1, 1), arguments, train_dataset=data).train().global_step
+
+    assert on_ranks(1, train) == [2]

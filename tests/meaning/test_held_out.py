@@ -102,6 +102,26 @@ def test_a_large_skip_of_a_concatenation_and_of_a_dataset(tmp_path, large):
         assert sorted(epoch_of(data.take(200), 2) + epoch_of(data.skip(200), 5)) == list(range(1400))
 
 
+@pytest.mark.parametrize("steps", [5, None], ids=["in mid-epoch", "between epochs"])
+def test_no_change_moves_the_rows_of_a_split(tmp_path, any_size, steps):
+    folder = write(tmp_path / "first", SIZES)
+
+    def training(folder, then=lambda data: data, **options):
+        return StatefulDataLoader(then(recipe(folder, **options).train_test_split(100)["train"]).shuffle(), 8)
+
+    seen = ids(first := training(folder), steps)
+    with pytest.raises(StateMismatchError, match="filter after it"):
+        training(folder, exclude="part-002.parquet").load_state_dict(saved(first), strict=False)
+
+    filtered = training(folder, lambda data: data.filter(lambda row: row["id"] % 2))
+    filtered.load_state_dict(saved(first), strict=False)
+    held_out = ids(StatefulDataLoader(recipe(folder).train_test_split(100)["test"], 8))
+    assert {number for number in seen + ids(filtered) if number % 2} == set(ALL[1::2]) - set(held_out)
+    if steps is None:
+        (other := training(write(tmp_path / "other", [300, 70]))).load_state_dict(saved(first), strict=False)
+        assert len(ids(other)) == 270
+
+
 def test_excluded_files_do_not_count_for_take_and_a_resumed_run_keeps_its_holdout(tmp_path):
     folder = write(tmp_path, [50, 100, 80])
     assert ids(StatefulDataLoader(recipe(folder, exclude="part-000.parquet").take(60), 8)) == list(range(50, 110))

@@ -82,7 +82,7 @@ def test_sources_retire_after_their_passes(tmp_path, by, world_size):
 @pytest.mark.parametrize("by", ["samples", "tokens"])
 def test_explain_tells_the_passes(long_and_short, by):
     loader = StatefulDataLoader(mix(long_and_short, {"long": 1, "short": 3}, by=by).pack(256, eos_token_id=False), 8)
-    plan = loader._plan(300)["mixture in 300 steps"]
+    plan = {name: str(share) for name, share in loader._plan(300)["mixture in 300 steps"].items()}
     take(loader, 300)
     assert plan["long"].startswith("25.0%")
     for name, line in plan.items():

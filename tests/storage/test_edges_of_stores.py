@@ -30,6 +30,7 @@ from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, lo
 from shardmark.cli import app
 from shardmark.compat import device_setter
 from shardmark.errors import FetchError
+from shardmark.storage import retry
 from shardmark.storage.retry import Retrier
 
 pytestmark = pytest.mark.filterwarnings("ignore:shardmark")
@@ -55,8 +56,8 @@ def test_an_address_that_fails_in_any_way_is_resolved_again(hub, repo, status):
 
 @pytest.mark.parametrize(("quota_left", "seconds"), [(40, 1), (None, 290)])
 def test_a_429_waits_as_long_as_it_asks_unless_the_quota_is_spent(hub, repo, monkeypatch, quota_left, seconds):
-    loader, waits, wait = StatefulDataLoader(from_hub(hub, repo), 16), [], Retrier._wait
-    monkeypatch.setattr(Retrier, "_wait", lambda self, state: waits.append(wait(self, state)) or 0)
+    loader, waits, wait = StatefulDataLoader(from_hub(hub, repo), 16), [], retry._wait
+    monkeypatch.setattr(retry, "_wait", lambda deadline, state: waits.append(wait(deadline, state)) or 0)
     hub.script, hub.quota_left, hub.reset_seconds = [429], quota_left, 290
     assert len(ids(loader)) == 449
     assert waits == [pytest.approx(seconds, abs=0.1)]

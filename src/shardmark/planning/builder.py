@@ -107,8 +107,9 @@ class Builder:
         source.prepare(self.lane_for(branch, source), plan.extent if plan else ())
         if plan and plan.held_out != source.holdout_digest:
             raise StateMismatchError(
-                "skip or take picks other rows than when the state was saved, as it may in another release of "
-                "datasets, or with other files. Use the release and the files that the run began with."
+                "train_test_split, skip or take picks other rows than when the state was saved, so held-out rows "
+                "would be trained on. Undo any new exclude=, filter or seed before it, and filter after it instead. "
+                "If there is none, use the files and the release of datasets that the run began with."
             )
 
     def _number_of(self, branch: str, source: Source) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardmark.checkpoint.fingerprint import check_same_contents, differences
-from shardmark.checkpoint.plan import NodePlan, SourcePlan, as_ranges, numbers_in, rewritten
+from shardmark.checkpoint.plan import NodePlan, SourcePlan, as_ranges, find, numbers_in, rewritten
 from shardmark.checkpoint.state import State
 from shardmark.errors import StateMismatchError
 from shardmark.planning.builder import Builder
@@ -107,6 +107,18 @@ def check_same_rows_held_out(match: Match, old: SourcePlan, builder: Builder) ->
         raise StateMismatchError(
             "With the new files, skip or take picks other rows of the old ones. Add them as another source of mix()."
         )
+
+
+def check_holdouts_between_epochs(saved: State, builder: Builder) -> None:
+    """Any data may follow an epoch. But data that has been trained on must keep the rows that were held out of it."""
+    todays = {branch: node for branch, node in builder.root.nodes() if isinstance(node, Source)}
+    for old in (each for each in find(saved.plan.tree, SourcePlan, ordinary=True) if each.held_out):
+        try:
+            match = match_sources([old], todays).get(old.branch)
+        except StateMismatchError:  # today's files are others
+            continue
+        if match and match.source.holdouts:
+            check_same_rows_held_out(match, old, builder)
 
 
 def check_same_indices(match: Match, old: SourcePlan) -> None:

@@ -9,7 +9,7 @@ from shardmark.checkpoint.fingerprint import check_same_recipe, differences, opt
 from shardmark.checkpoint.plan import DealPlan, find, main_mixture
 from shardmark.checkpoint.state import State
 from shardmark.errors import StateMismatchError, warn
-from shardmark.planning import migration, weights
+from shardmark.planning import matching, migration, weights
 from shardmark.planning.change import NO_CHANGE, Change, ChangeReport
 from shardmark.planning.faulty_orders import (
     Faults,
@@ -58,6 +58,8 @@ def resume_changed(
 ) -> tuple[State, ChangeReport]:
     """``has_same_functions`` tells whether the rows that a state's cursors pass over are still the same."""
     if not saved.position and (lines := _lines_at_start(saved, fresh)):
+        if saved.epoch:
+            matching.check_holdouts_between_epochs(saved, planner.builder)
         return fresh.at_start(saved.epoch), ChangeReport(lines, 0)
     if (levels := _bring_up_to_date(saved, fresh, planner)) is not None:
         return _restart_old_state(saved, fresh, planner, levels)
