@@ -17,7 +17,7 @@ from isal import igzip
 from torchdata.stateful_dataloader import StatefulDataLoader as TorchdataLoader
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset
-from shardmark.stages.encoder import encoder_for
+from shardmark.stages import encoder as encoders
 
 BUFFER, BATCH, LENGTH, LANES = 8000, 32, 2048, 8
 IMAGE_BUFFER = 1600
@@ -143,6 +143,6 @@ def torchdata_packed(where, tokenizer, fast=False):
         flat = (with_fastokens if fast else with_tokenizer)(batch["text"])
         return {"input_ids": list(flat[: len(flat) // LENGTH * LENGTH].view(-1, LENGTH))}
 
-    encoder = encoder_for(tokenizer, fast=True) if fast else None
+    encoder = encoders.encoder_for(tokenizer, fast=True) if fast else None
     shuffled = stream(where).shuffle(seed=0, buffer_size=BUFFER // 2)
     return TorchdataLoader(shuffled.map(pack, batched=True, remove_columns=["id", "text"]), 8, num_workers=2)

@@ -67,7 +67,7 @@ def resume(loader, ranks):
         began = time.perf_counter()
         batches.load_state_dict(state)
         next(iter(batches))
-        return {"seconds": time.perf_counter() - began, "MB": HUB.set()["bytes"] / 1e6}
+        return {"seconds": time.perf_counter() - began, "MB": HUB.set()["bytes"].total() / 1e6}
 
 
 def memory(loader):
@@ -125,7 +125,12 @@ def main():
     samples = defaultdict(list)
     for _ in range(args.repeats):  # in rounds, so that a slow minute of the machine hits every case alike
         for key, case in chosen.items():
-            samples[key].append(figures := in_child(case))
+            try:
+                figures = in_child(case)
+            except EOFError:  # the child has printed why
+                print(*key, "FAILED", flush=True)
+                continue
+            samples[key].append(figures)
             print(*key, {name: round(value, 1) for name, value in figures.items()}, file=sys.stderr, flush=True)
     (ROOT / "speed.json").write_text(json.dumps(list(samples.items())))
     medians = {
