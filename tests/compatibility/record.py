@@ -17,6 +17,8 @@ import warnings
 from importlib import import_module
 from pathlib import Path
 
+import torch
+
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 PUBLIC_MODULES = ["", ".testing", ".integrations.accelerate", ".integrations.lightning", ".integrations.transformers"]
@@ -82,6 +84,7 @@ def record(commit):
     with tempfile.TemporaryDirectory() as scratch, (folder / "runs.jsonl").open("a") as file:
         for name, case in CASES.items():
             if name not in known and not has_successor:
+                torch.manual_seed(0)  # as before each test, since an unseeded loader follows it
                 trace = run(case, Sources(Corpus(scratch)))
                 saved = {cut: [trace.states[cut - 1], trace.counts[cut - 1]] for cut in cuts(trace.states)}
                 entry = {"case": name, "commit": commit, "batches": " ".join(trace.batches), "cuts": saved}

@@ -48,8 +48,9 @@ FRESH_RUNS = [
     for run in RUNS
     if run not in OF_NEWEST_FORMAT and not any(run.values[0]["case"] in names for names in NEW_FRESH_ORDERS.values())
 ]
-ALSO_FRESH_IN_FORMAT_2 = {run.values[0]["case"] for run in FRESH_RUNS}
-FRESH_RUNS += [run for run in OF_NEWEST_FORMAT if run.values[0]["case"] not in ALSO_FRESH_IN_FORMAT_2]
+ALREADY_FRESH = {run.values[0]["case"] for run in FRESH_RUNS}
+RANDOM_BY_DESIGN = set(NEW_FRESH_ORDERS["an unseeded generator of its own"])
+FRESH_RUNS += [run for run in OF_NEWEST_FORMAT if run.values[0]["case"] not in ALREADY_FRESH | RANDOM_BY_DESIGN]
 pytestmark = pytest.mark.filterwarnings("ignore:shardmark")
 
 
