@@ -16,6 +16,7 @@ from seeded_files import Corpus
 from support import saved
 
 from shardmark import StatefulDataLoader
+from shardmark.checkpoint.encoding import dump_state, parse_state
 
 FOLDERS = {int(path.name.partition("-")[2]): path for path in sorted(Path(__file__).parent.glob("format-*"))}
 RUNS = [
@@ -84,8 +85,21 @@ def assert_as_recorded(trace, entry, start, stop=None):
             assert counts == recorded_counts, f"started after step {start}, and counted at step {step}"
 
 
-def assert_goes_on(corpus, entry, cut, steps):
+def recorded_state(entry, cut):
+    """From format 3 on it has a digest of the files' bytes, and each release of pyarrow or zlib writes other ones.
+
+    So that digest is kept only in the cases of plain text, which pin how it is made.
+    """
     state, _ = entry["cuts"][str(cut)]
+    if entry["format"] < 3 or entry["case"] in ("jsonl", "csv", "txt"):
+        return state
+    parsed = parse_state(state)
+    parsed.contents = {}
+    return dump_state(parsed)
+
+
+def assert_goes_on(corpus, entry, cut, steps):
+    state = recorded_state(entry, cut)
     stop = min(cut + steps, len(entry["batches"].split()))
     trace = run(case_of(entry), Sources(corpus), state, stop - cut)
     assert_as_recorded(trace, entry, cut, stop)

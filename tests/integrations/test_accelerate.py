@@ -46,7 +46,11 @@ def test_save_state_resumes_random_masks_on_every_rank(tmp_path, tokenizer_folde
     whole = on_ranks(world_size, first)
     assert on_ranks(world_size, second) == [batches[13:] for batches in whole]
     assert any(bert.mask_token_id in row for row in whole[0][20]["input_ids"])
-    report = json.loads(CliRunner().invoke(app, ["inspect", str(tmp_path / "checkpoint"), "--json"]).stdout)
+    inspected = CliRunner().invoke(app, ["inspect", str(tmp_path / "checkpoint"), "--json"])
+    if torch.__version__ < "2.6":
+        assert inspected.exit_code and "can run code when it is loaded" in inspected.output
+        return
+    report = json.loads(inspected.stdout)
     assert (report["step"], report["samples"]) == (13, 13 * 12 * world_size)
 
 
