@@ -12,6 +12,7 @@ import os
 import pickle
 import random
 import socket
+import sys
 import tempfile
 import traceback
 import weakref
@@ -148,6 +149,8 @@ def on_ranks(world_size, function, seconds=120):
     def main(rank, pipe):
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), LOCAL_RANK=str(rank))
         os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size), ACCELERATE_USE_CPU="true")
+        if state := sys.modules.get("accelerate.state"):  # an earlier test may have left this process as rank 0 of 1
+            state.AcceleratorState._reset_state(reset_partial_state=True)
         try:
             dist.init_process_group("gloo", timeout=timedelta(seconds=seconds))
             random.seed(rank), np.random.seed(rank), torch.manual_seed(rank)
