@@ -106,21 +106,18 @@ def zephon(folder, workers):
 
 
 def count_images(rows):
-    """Decoding is lazy, so a decoded image is asked for its pixels."""
-    return len([row["jpg"].load() if hasattr(row["jpg"], "load") else row["jpg"] for row in rows])
+    return len([row["jpg"] for row in rows])
 
 
-def images(loader, folder, workers, decodes=False):
+def images(loader, folder, workers):
     if loader != "webdataset":
         make = {"shardmark": shardmark, "torchdata": torchdata}[loader]
-        return make(folder, workers, IMAGE_BUFFER, lambda rows: rows.decode(decodes), collate_fn=count_images)
+        return make(folder, workers, IMAGE_BUFFER, lambda rows: rows.decode(False), collate_fn=count_images)
     import webdataset
 
     rows = webdataset.WebDataset(files(folder), shardshuffle=100, seed=0)
     rows = rows.shuffle(IMAGE_BUFFER // max(1, workers), initial=IMAGE_BUFFER // max(1, workers))
-    return torch.utils.data.DataLoader(
-        rows.decode("pil") if decodes else rows, BATCH, num_workers=workers, collate_fn=count_images
-    )
+    return torch.utils.data.DataLoader(rows, BATCH, num_workers=workers, collate_fn=count_images)
 
 
 def shardmark_packed(where, tokenizer, fast=True):

@@ -158,7 +158,7 @@ class Change:
 
     def _match_sources(self) -> matching.Matches:
         builder = self._planner.builder
-        todays = {branch: node for branch, node in builder.root.nodes() if isinstance(node, Source)}
+        todays = matching.todays_sources(builder)
         for unread in (each for top in self._tops for each in find(top.node, UnreadPlan)):
             if unread.branch in {"", *map(outermost, todays)} and not (unread.branch == "" and self._fresh.weights):
                 raise matching.other_data([f"the state has {unread.saved.lines['']}"])

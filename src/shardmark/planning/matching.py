@@ -44,6 +44,10 @@ def find_added_files(source: Source, data: Sequence[str], files: int) -> frozens
     return None
 
 
+def todays_sources(builder: Builder) -> dict[str, Source]:
+    return {branch: node for branch, node in builder.root.nodes() if isinstance(node, Source)}
+
+
 def match_sources(saved: Iterable[SourcePlan], todays: dict[str, Source]) -> Matches:
     """Each under its own name if it can be, and otherwise by its data."""
     unmatched: dict[str, SourcePlan] = {}
@@ -111,7 +115,7 @@ def check_same_rows_held_out(match: Match, old: SourcePlan, builder: Builder) ->
 
 def check_holdouts_between_epochs(saved: State, builder: Builder) -> None:
     """Any data may follow an epoch. But data that has been trained on must keep the rows that were held out of it."""
-    todays = {branch: node for branch, node in builder.root.nodes() if isinstance(node, Source)}
+    todays = todays_sources(builder)
     for old in (each for each in find(saved.plan.tree, SourcePlan, ordinary=True) if each.held_out):
         try:
             match = match_sources([old], todays).get(old.branch)

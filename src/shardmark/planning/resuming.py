@@ -84,8 +84,9 @@ def _bring_up_to_date(saved: State, fresh: State, planner: Planner) -> list[Leve
         migration.complete_plan(saved, fresh, planner)
         return None
     if has_read_other_members(saved, planner):
+        start = fresh.at_start(saved.epoch)
         for name in State.__struct_fields__:
-            setattr(saved, name, getattr(fresh.at_start(saved.epoch), name))
+            setattr(saved, name, getattr(start, name))
         return None
     warn_of_marked_padding(saved)
     repeated_too_often = with_retiring_sources(saved, fresh).fingerprint != saved.fingerprint
