@@ -501,7 +501,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
                 `StatefulDataLoader` adds `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q`, `max_length_k`, `seq_idx`
                 and `use_cache=False` to each batch.
             overlong: What becomes of a document of over `seq_len` tokens: `"split"`, the default, or `"truncate"` or
-                `"drop"`, which `stats()` counts. For chats the default is `"truncate"`.
+                `"drop"`, which `stats()` counts. With chats there is no default, and such a row is a bad row.
             position_ids: Add positions that restart at each document and each sequence. In a plain loop they do not
                 keep documents apart by themselves; see `boundaries`.
             labels: Add `input_ids`, or your `labels` column, with -100 on padding and on each document's first token.

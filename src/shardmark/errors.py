@@ -3,6 +3,8 @@
 import pickle
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import cloudpickle
@@ -57,6 +59,20 @@ class DataError(RuntimeError):
 
 class FetchError(DataError):
     """The bytes did not arrive. They may be sound, so this is never skipped."""
+
+
+@contextmanager
+def leaving_bad_data_to_the_run() -> Iterator[None]:
+    """For a look at the data before a run. Bad data only ends the ``with`` block, since the run itself will report it.
+
+    A failed fetch is raised, because no plan may depend on the network.
+    """
+    try:
+        yield
+    except FetchError:
+        raise
+    except DataError:
+        pass
 
 
 def damaged_state(fault: object) -> StateMismatchError:

@@ -131,7 +131,7 @@ def test_states_of_different_steps_do_not_merge(folder, midway):
 def test_a_reader_option_that_changes_the_rows_is_refused(tmp_path, kind, options):
     folder = write(tmp_path, [70, 9], kind)
     take(loader := StatefulDataLoader(stream(folder), 4), 5)
-    with pytest.raises(StateMismatchError, match=rf"the state has \[\], this loader has \[.{next(iter(options))}="):
+    with pytest.raises(StateMismatchError, match=f"only this loader has {next(iter(options))}="):
         resumed(StatefulDataLoader(stream(folder, **options), 4), saved(loader))
     assert take(resumed(StatefulDataLoader(stream(folder, chunksize=99), 4), saved(loader)))
 

@@ -1,15 +1,17 @@
 """Chats: their labels against TRL's templates, and packing that keeps each whole."""
 
 import copy
+import datetime
 import json
 import re
 from itertools import groupby
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import trl
 from datasets import Dataset
-from support import joined, prose, recipe, take, write
+from support import joined, on_ranks, plain, prose, recipe, resumed, saved, take, write
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, mix
 from shardmark.testing import assert_resumes
@@ -131,8 +133,8 @@ def test_bad_chats_are_named_or_skipped_and_tools_may_be_json(tmp_path, smol):
     assert len(samples(recipe(folder, on_error="skip").tokenize(smol, "messages"))) == 2
 
 
-@pytest.mark.parametrize("overlong", [None, "truncate", "drop"])
-def test_a_chat_is_never_split_unasked(tmp_path, smol, overlong, recwarn):
+@pytest.mark.parametrize("overlong", ["truncate", "drop"])
+def test_a_chat_is_never_split_unasked(tmp_path, smol, overlong):
     chats = recipe(write(tmp_path, [60, 9], make=chat), lanes=2).shuffle().tokenize(smol, "messages")
     whole = [(sample["input_ids"], sample["labels"]) for sample in samples(chats)]
     too_long = [ids for ids, _ in whole if len(ids) > 150]
@@ -152,8 +154,47 @@ def test_a_chat_is_never_split_unasked(tmp_path, smol, overlong, recwarn):
     assert (stats["overlong_rows"], stats["tokens"]) == (len(too_long), sum(len(ids) for ids, _ in kept))
     assert stats["dropped_tokens"] == sum(len(ids) for ids, _ in whole) - stats["tokens"]
     assert stats["labelled_tokens"] == sum(label != -100 for _, labels in kept for label in labels)
-    assert sum("lose their ends" in str(each.message) for each in recwarn) == (overlong is None)
     assert_resumes(make, steps=4)
+
+
+def test_a_long_chat_stops_the_run_until_the_user_chooses(tmp_path, smol):
+    def make_row(number):
+        return chat(15 if number == 130 else 4 * (number % 2 + 1))
+
+    folder = write(tmp_path, [150, 9], make=make_row)
+
+    def make(overlong=None, **options):
+        chats = recipe(folder, lanes=1, **options).tokenize(smol, "messages")
+        return StatefulDataLoader(chats.pack(150, overlong=overlong, window=4), 3)
+
+    loader, head = make(), []
+    with pytest.raises(DataError, match=r"part-000.parquet, row 130: it has \d+ tokens.*overlong="):
+        head.extend(map(plain, loader))
+    assert head and head + take(resumed(make("truncate"), saved(loader))) == take(make("truncate"))
+    assert take(skipping := make(on_error="skip")) == take(make("drop"))
+    assert (skipping.stats()["skipped_rows"], skipping.stats()["dropped_tokens"]) == (1, 0)
+
+
+def test_a_template_gets_the_day_on_which_the_run_began(tmp_path, smol, monkeypatch):
+    tokenizer, folder = copy.deepcopy(smol), write(tmp_path, [40, 9], make=chat)
+    tokenizer.chat_template = "{{ strftime_now('%A, %d %B %Y') }}" + tokenizer.chat_template
+
+    def on_day(day, **options):
+        today = SimpleNamespace(today=lambda: datetime.date(2031, 3, day))
+        monkeypatch.setattr("shardmark.runtime.recipe.datetime", SimpleNamespace(date=today))
+        chats = recipe(folder, **options).shuffle(0, 5).tokenize(tokenizer, "messages")
+        return StatefulDataLoader(chats, 2, collate_fn=list)
+
+    def dates(batches):
+        return {tokenizer.decode(sample["input_ids"]).partition("<")[0] for sample in joined(batches)}
+
+    at_start = saved(first := on_day(9))
+    head, state = take(first, 5), saved(first)
+    assert dates(head) == {"Sunday, 09 March 2031"} != dates(take(on_day(10)))
+    assert head + take(resumed(on_day(10), state)) == take(resumed(on_day(11), at_start))
+    (changed := on_day(12, lanes=3)).load_state_dict(state, strict=False)
+    assert dates(take(changed) + take(changed)) == dates(head)
+    assert on_ranks(2, lambda rank: dates(take(on_day(9 + rank)))) == [dates(head)] * 2
 
 
 def test_chats_mix_with_text_whose_tokens_all_have_labels(tmp_path, smol):

@@ -3,8 +3,10 @@
 The text of a fingerprint's lines is part of the state format.
 """
 
+from collections.abc import Iterator
+
 from shardmark.checkpoint.state import Fingerprint, State
-from shardmark.errors import StateMismatchError, warn
+from shardmark.errors import StateMismatchError, printable, warn
 
 BRANCH_SEPARATOR = " > "
 DIGEST_OF = "digest of "
@@ -26,17 +28,34 @@ def name_within(full: str, outer: str) -> str | None:
 def differences(theirs: Fingerprint, ours: Fingerprint, they: str, we: str) -> list[str]:
     """A line for each branch that is not the same, with both values."""
     found = []
-    for name in sorted(theirs.keys() | ours.keys()):
-        their_lines, our_lines = theirs.get(name, []), ours.get(name, [])
-        if their_lines == our_lines:
-            continue
-        only_theirs = [line for line in their_lines if line not in our_lines]
-        only_ours = [line for line in our_lines if line not in their_lines]
-        if not only_theirs and not only_ours:  # the same lines in another order
-            only_theirs, only_ours = their_lines, our_lines
-        source = f"source {name!r}: " if name else ""
-        found.append(f"{source}{they} has {only_theirs}, {we} has {only_ours}")
+    for source, only_theirs, only_ours in _unshared(theirs, ours):
+        if only_theirs and only_ours:
+            found.append(f"{source}{they} has {only_theirs}, where {we} has {only_ours}")
+        else:
+            found.append(f"{source}only {they if only_theirs else we} has {only_theirs or only_ours}")
     return found
+
+
+def changes(then: Fingerprint, now: Fingerprint) -> list[str]:
+    """The same, for the report of a change that was meant."""
+    found = []
+    for source, gone, new in _unshared(then, now):
+        found += [f"{source}removed {gone}"] * bool(gone) + [f"{source}added {new}"] * bool(new)
+    return found
+
+
+def _unshared(first: Fingerprint, second: Fingerprint) -> Iterator[tuple[str, str, str]]:
+    """For each branch that differs: its name as the start of a line, and the text of what only each side has."""
+    for name in sorted(first.keys() | second.keys()):
+        first_lines, second_lines = first.get(name, []), second.get(name, [])
+        if first_lines == second_lines:
+            continue
+        only_first = [line for line in first_lines if line not in second_lines]
+        only_second = [line for line in second_lines if line not in first_lines]
+        if not only_first and not only_second:  # the same lines in another order
+            only_first, only_second = first_lines, second_lines
+        texts = (printable(" and ".join(lines)) for lines in (only_first, only_second))
+        yield f"source {name!r}: " if name else "", next(texts), next(texts)
 
 
 def check_same_recipe(saved: State, fresh: State) -> None:

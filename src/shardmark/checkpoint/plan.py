@@ -4,6 +4,7 @@ Its tree has a record for each node that has a cursor. So saved cursors can be t
 them, which is how a run goes on after a change. The order of the records' fields is part of the state format.
 """
 
+import datetime
 from collections.abc import Callable, Collection, Iterator
 from enum import Enum
 from typing import Annotated, NamedTuple, TypeAlias, TypeVar
@@ -241,7 +242,8 @@ class Plan(msgspec.Struct, frozen=True):
     parked: dict[str, OldLanesPlan] = {}  # where the sources stood that such a change dropped from a mixture
     began_in_order_1: bool = False  # this epoch did, so some sources are read as then: see planning/order1/recipe.py
     runs_in_batch: Positive = 1  # more than one if a single lane's samples would make a poorly mixed batch
-    extents: dict[str, tuple[int, ...]] = {}  # by branch, those of an earlier tree, which the next one is to keep
+    earlier_holdouts: tuple[NodePlan, ...] = ()  # the ``holdouts`` of an earlier tree, until the next one is made
+    date: datetime.date | None = None  # on which the run began, if some stage writes today's date into its rows
 
     @property
     def batch_size(self) -> int:
@@ -252,10 +254,18 @@ class Plan(msgspec.Struct, frozen=True):
         run = short_run(batch_size, min(self.lanes, lanes_in_batch))
         return replace(self, run=run, runs_in_batch=batch_size // run)
 
+    @property
+    def holdouts(self) -> tuple[NodePlan, ...]:
+        """The records that say which rows ``take``, ``skip`` and ``train_test_split`` pick."""
+        if self.tree is None:
+            return self.earlier_holdouts
+        tree = ordinary(self.tree)
+        sources = (each for each in find(tree, SourcePlan) if each.extent or each.held_out)
+        return (*sources, *(each for each in find(tree, StagePlan) if each.needs_file_order))
+
     def without_tree(self) -> "Plan":
         """For a fresh start of the same run, which holds out the same rows."""
-        extents = {each.branch: each.extent for each in find(self.tree, SourcePlan, ordinary=True) if each.extent}
-        return Plan(self.lanes, self.batch_size, self.seeds, extents=extents)
+        return Plan(self.lanes, self.batch_size, self.seeds, earlier_holdouts=self.holdouts, date=self.date)
 
 
 P = TypeVar("P")
@@ -297,6 +307,11 @@ def find(node: NodePlan | None, kind: type[P], ordinary: bool = False) -> Iterat
 def rewritten(node: NodePlan, rewrite: Callable[[NodePlan], NodePlan]) -> NodePlan:
     """A tree in which each record has gone through a function, from the bottom up."""
     return rewrite(with_inputs(node, [rewritten(each, rewrite) for each in inputs_of(node)]))
+
+
+def ordinary(tree: NodePlan) -> NodePlan:
+    """The tree without the rest of any pass that was under way at a change."""
+    return rewritten(tree, lambda node: node.ordinary if isinstance(node, ContinuedPlan) else node)
 
 
 def with_inputs(node: NodePlan, inputs: list[NodePlan]) -> NodePlan:

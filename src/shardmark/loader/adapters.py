@@ -1,9 +1,11 @@
 """Picks the adapter for a loader's dataset, and settles with the other ranks what a first loop needs."""
 
+import datetime
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
 from torch.utils.data import DataLoader, IterableDataset
 
 from shardmark.checkpoint.encoding import dump_state, parse_state
@@ -78,6 +80,7 @@ class Adapters:
             self.seed_finder.probe_worker_init(loader.dataset, settings)
             seeds = self.seed_finder.settled(seeds, rank, partial(self._loop.gather, settings, "to agree on a seed"))
             progress.take_seeds(self._make(loader, settings.with_seeds(seeds), self._has_own_part).fresh())
+            self._agree_on_date(settings)
 
         adapter = self.current(loader, settings)
         if self._sharded is not None or self._has_own_part or rank.world_size == 1 or self._compared_as == rank[:2]:
@@ -87,6 +90,13 @@ class Adapters:
             self._compared_as = rank[:2]
             return adapter
         return self._with_own_part(loader, settings)
+
+    def _agree_on_date(self, settings: Settings) -> None:
+        """The ranks' clocks may lie on both sides of midnight, so all take the first one's day."""
+        state = self._loop.progress.state
+        if state and state.plan.date:
+            days = self._loop.gather(settings, "to agree on the date", state.plan.date.toordinal())
+            state.plan = replace(state.plan, date=datetime.date.fromordinal(days[0]))
 
     def _with_own_part(self, loader: DataLoader[Any], settings: Settings) -> LoaderAdapter:
         progress = self._loop.progress

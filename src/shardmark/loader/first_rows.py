@@ -5,7 +5,7 @@ Code that splits the data by rank gives each row to one rank alone. So the first
 
 from contextlib import closing
 
-from shardmark.errors import DataError, FetchError
+from shardmark.errors import leaving_bad_data_to_the_run
 from shardmark.order.seeds import digest
 from shardmark.pipeline import checks, origins
 from shardmark.pipeline.context import ProcessContext
@@ -32,15 +32,12 @@ def sign_first_rows(root: AnyNode, seed: int) -> list[str | None]:
 
 
 def _sign_output(node: AnyNode, seed: int) -> str | None:
-    try:
+    with leaving_bad_data_to_the_run():
         for rows in _INPUT_ROWS:
             if (signature := _read(_with_few_rows(node, rows), seed, is_source=not node.inputs())) != "":
                 return signature
-    except FetchError:
-        raise
-    except DataError:
-        return None
-    return ""
+        return ""
+    return None
 
 
 def _with_few_rows(node: AnyNode, rows: int) -> AnyNode:

@@ -56,9 +56,10 @@ class RecipeAdapter(DatasetAdapter):
         return self.recipe.fresh(self._lanes or lanes, self.settings.batch_size, self.settings.seeds)
 
     def fresh_after(self, saved: State) -> State:
-        """The same, but on the lanes of a saved state unless the user has pinned others."""
+        """The same, but with the date of a saved state, and on its lanes unless the user has pinned others."""
         fresh = self.fresh()
-        fresh.plan = msgspec.structs.replace(fresh.plan, lanes=self._lanes or saved.lanes)
+        date = saved.plan.date or fresh.plan.date
+        fresh.plan = msgspec.structs.replace(fresh.plan, lanes=self._lanes or saved.lanes, date=date)
         return fresh
 
     def accept(self, saved: Mapping[str, Any]) -> State:

@@ -1,5 +1,6 @@
 """What a node is told about the lane that it works for, and what it does about a bad row."""
 
+import datetime
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -67,6 +68,7 @@ class Lane:
     seed: int  # of the user's functions
     key: Key  # for seeds: the epoch, then the branches and passes on the way down
     neighbours: Sequence[int] = (0,)  # the lanes that this process reads, as this node sees them
+    date: datetime.date | None = None  # as in the plan
     branch: str = ""
     source: int = 0  # the number, within the recipe, of the source that is being read
     passes: int = 0  # that are over

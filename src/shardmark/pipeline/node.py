@@ -44,6 +44,8 @@ class Node(ABC, Generic[C]):
     """Whether it may leave out bad rows, beyond what its kind says."""
     needs_file_order = False
     """Whether it counts its input's rows from the first, as ``take`` does. Nothing below it can then change."""
+    holds_rows_out = False
+    """Whether the rows that it leaves out may be a validation set, so that no later change may pick others."""
     has_cursor = True
     """Whether it has a cursor of its own, and so a record in the plan."""
     runs_as_team = False
@@ -166,6 +168,11 @@ class Node(ABC, Generic[C]):
     @property
     def lets_code_pick_rows(self) -> bool:
         """Whether code of the user's decides which rows this node gives, so that it could split the data by rank."""
+        return False
+
+    @property
+    def reads_date(self) -> bool:
+        """Whether its rows hold today's date. The plan then fixes a day, which it gets as ``Lane.date``."""
         return False
 
     def reshuffles(self) -> bool:

@@ -106,11 +106,7 @@ class Builder:
             source.check_extent(plan.extent)
         source.prepare(self.lane_for(branch, source), plan.extent if plan else ())
         if plan and plan.held_out != source.holdout_digest:
-            raise StateMismatchError(
-                "train_test_split, skip or take picks other rows than when the state was saved, so held-out rows "
-                "would be trained on. Undo any new exclude=, filter or seed before it, and filter after it instead. "
-                "If there is none, use the files and the release of datasets that the run began with."
-            )
+            raise other_rows_held_out()
 
     def _number_of(self, branch: str, source: Source) -> int:
         if (branch, source) not in self.sources:  # as it was before some files were added
@@ -227,6 +223,14 @@ class Builder:
         self.prepare(branch, source, plan)
         as_dealt, lane = OrderOneSource(source, plan, files), replace(self.lane_for(branch, source), key=(self._epoch,))
         return [each for old in old_lanes for each in as_dealt.left_by(as_old_lane(lane, old), old.bookmark)]
+
+
+def other_rows_held_out() -> StateMismatchError:
+    return StateMismatchError(
+        "train_test_split, skip or take picks other rows than when the state was saved, so held-out rows would be "
+        "trained on. Undo any new exclude=, filter or seed before it, and filter after it instead. If there is none, "
+        "use the files and the release of datasets that the run began with."
+    )
 
 
 def _as_planned(todays: Source, plan: SourcePlan) -> Source:

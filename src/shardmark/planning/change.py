@@ -11,7 +11,7 @@ from dataclasses import replace as with_fields
 import msgspec
 from msgspec.structs import replace
 
-from shardmark.checkpoint.fingerprint import differences, outermost
+from shardmark.checkpoint.fingerprint import changes, outermost
 from shardmark.checkpoint.plan import (
     Kind,
     MixturePlan,
@@ -150,8 +150,10 @@ class Change:
         lines += [f"source {name!r} starts from its beginning" for name in now if name not in names.values()]
 
         shared = saved.fingerprint.keys() & fresh.fingerprint.keys()
-        theirs, ours = ({name: each.fingerprint[name] for name in shared} for each in (saved, fresh))
-        lines += differences(theirs, ours, "the state", "this loader")
+        with_more_files = {old for old, match in self._matches.items() if match.added}  # their first line is told above
+        lines += changes(
+            *({name: each.fingerprint[name][name in with_more_files :] for name in shared} for each in (saved, fresh))
+        )
         if fresh.weights and saved.weights != fresh.weights:
             lines.append(f"the weights are now {fresh.weights}")
         return tuple(lines)
@@ -193,7 +195,7 @@ class Change:
         state.contents = {name: each for name, each in state.contents.items() if name in stays} | fresh.contents
         options = {name: each for name, each in state.reader_options.items() if name in stays}
         state.reader_options, state.weights = options | fresh.reader_options, fresh.weights
-        state.plan = replace(state.plan, seeds=fresh.plan.seeds)
+        state.plan = replace(state.plan, seeds=fresh.plan.seeds, date=fresh.plan.date)
         return state
 
     def _exact_level_of_mixture(self, tree: NodePlan) -> Level | None:

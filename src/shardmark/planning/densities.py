@@ -5,7 +5,7 @@ from statistics import median
 
 import numpy as np
 
-from shardmark.errors import DataError, FetchError
+from shardmark.errors import leaving_bad_data_to_the_run
 from shardmark.formats.reader import FILE_START, FULL
 from shardmark.order.deal import Span
 from shardmark.pipeline.block import content_bytes
@@ -44,13 +44,10 @@ def find_densities(source: Source, lane: Lane, counts_tokens: bool) -> tuple[int
     def density_of(file: int) -> float:
         if not counts_tokens and (profile := source.reader.profile(file)) and profile.unit_rows is not None:
             return profile.unit_rows / profile.unit_bytes
-        try:
+        with leaving_bad_data_to_the_run():
             size = measure_file(source, lane, file)
-        except FetchError:
-            raise
-        except DataError:  # the run itself will say so
-            return 0
-        return (size.nbytes if counts_tokens else size.rows) / source.weights[file]
+            return (size.nbytes if counts_tokens else size.rows) / source.weights[file]
+        return 0
 
     with ThreadPoolExecutor(_THREADS) as threads:
         found = {file: density for file, density in zip(files, threads.map(density_of, files)) if density}

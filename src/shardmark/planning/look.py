@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from shardmark.errors import DataError, FetchError
+from shardmark.errors import leaving_bad_data_to_the_run
 from shardmark.order.layout import Shuffling
 from shardmark.order.sizes import SIZES
 from shardmark.order.topology import LANES_PER_RANK, largest_divisor
@@ -126,13 +126,10 @@ class DataLook:
         if not source.included_files:
             return 0
         largest = max(source.included_files, key=source.weights.__getitem__)
-        try:
+        with leaving_bad_data_to_the_run():
             size = measure_file(source, self._lane_for(source), largest)
-        except FetchError:
-            raise
-        except DataError:  # the run itself will say so
-            return 0
-        return size.nbytes / max(1, size.rows)
+            return size.nbytes / max(1, size.rows)
+        return 0
 
     def try_out(self, node: AnyNode, read: Callable[[RowStream], T]) -> T:
         """The node may be a changed copy of one in the recipe."""
@@ -149,12 +146,10 @@ class DataLook:
             return seen
 
         if id(node) not in self._measured_rows:
-            try:
-                self._measured_rows[id(node)] = self._read_alone(node, self._branches[id(node)], True, extrapolate)
-            except FetchError:
-                raise
-            except DataError:  # the run itself will say so, if it fails there too
-                self._measured_rows[id(node)] = enough
+            rows = enough
+            with leaving_bad_data_to_the_run():
+                rows = self._read_alone(node, self._branches[id(node)], True, extrapolate)
+            self._measured_rows[id(node)] = rows
         return self._measured_rows[id(node)]
 
     def share_kept(self, node: AnyNode | None) -> float:
@@ -169,12 +164,9 @@ class DataLook:
 
     def _source_size(self, source: Source) -> Size:
         if id(source) not in self._sizes:
-            try:
+            size = Size.guess(source.nbytes)
+            with leaving_bad_data_to_the_run():
                 size = self._measure(source) if source.has_sizes else self._count(source)
-            except FetchError:
-                raise
-            except DataError:
-                size = Size.guess(source.nbytes)
             start, stop = source.rows
             self._sizes[id(source)] = size if stop is None else size.at_most(stop - start)
         return self._sizes[id(source)]

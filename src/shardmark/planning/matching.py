@@ -6,10 +6,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardmark.checkpoint.fingerprint import check_same_contents, differences
-from shardmark.checkpoint.plan import NodePlan, SourcePlan, as_ranges, find, numbers_in, rewritten
+from shardmark.checkpoint.plan import NodePlan, SourcePlan, StagePlan, as_ranges, find, numbers_in, rewritten
 from shardmark.checkpoint.state import State
 from shardmark.errors import StateMismatchError
-from shardmark.planning.builder import Builder
+from shardmark.pipeline.needs import Needs
+from shardmark.planning.builder import Builder, other_rows_held_out
+from shardmark.planning.planner import Planner
+from shardmark.planning.reading import plain_plan
+from shardmark.planning.shapes import shape_of
 from shardmark.sources.source import Source
 from shardmark.storage.files import describe_files
 
@@ -113,16 +117,29 @@ def check_same_rows_held_out(match: Match, old: SourcePlan, builder: Builder) ->
         )
 
 
-def check_holdouts_between_epochs(saved: State, builder: Builder) -> None:
+def holdouts_for_next_epoch(saved: State, planner: Planner) -> tuple[NodePlan, ...]:
     """Any data may follow an epoch. But data that has been trained on must keep the rows that were held out of it."""
-    todays = todays_sources(builder)
-    for old in (each for each in find(saved.plan.tree, SourcePlan, ordinary=True) if each.held_out):
+    todays, kept = todays_sources(planner.builder), []
+    for old in saved.plan.holdouts:
         try:
-            match = match_sources([old], todays).get(old.branch)
+            matches = match_sources(find(old, SourcePlan), todays)
         except StateMismatchError:  # today's files are others
             continue
-        if match and match.source.holdouts:
-            check_same_rows_held_out(match, old, builder)
+        if isinstance(old, StagePlan):
+            _check_same_stages_below(as_of_today(old, matches), old.label, planner)
+            kept.append(as_of_today(old, matches))
+        elif isinstance(old, SourcePlan) and (old.extent or matches[old.branch].source.holdouts):
+            branch, source, _ = match = matches[old.branch]
+            check_same_rows_held_out(match, old, planner.builder)
+            kept.append(plain_plan(source, Needs(1, 1, branch=branch), affordable_places=1))
+    return tuple(kept)
+
+
+def _check_same_stages_below(old: NodePlan, label: str, planner: Planner) -> None:
+    """Of a stage that counts rows as it runs. If the recipe still has it, it must count the same ones."""
+    is_still_there = any(node.holds_rows_out and node.label == label for _, node in planner.described.nodes())
+    if is_still_there and shape_of(old) not in map(shape_of, find(planner.outline(), StagePlan)):
+        raise other_rows_held_out()
 
 
 def check_same_indices(match: Match, old: SourcePlan) -> None:

@@ -84,8 +84,9 @@ class Planner:
 
     def completed(self, plan: Plan) -> Plan:
         """A plan that has lanes and a batch size, with the tree and the run length of a fresh start."""
+        extents = {each.branch: each.extent for each in plan.earlier_holdouts if isinstance(each, SourcePlan)}
         for branch, source in self.builder.sources:
-            if extent := plan.extents.get(branch):
+            if extent := extents.get(branch):
                 source.check_extent(extent)
                 source.prepare(self.builder.lane_for(branch, source), extent)
         plan = plan.with_batch_size(plan.batch_size, lanes_in_batch=1)
@@ -96,7 +97,7 @@ class Planner:
         if (lanes_in_batch := count_lanes_in_batch(uses, plan.lanes)) > 1:
             plan = plan.with_batch_size(plan.batch_size, lanes_in_batch)
             tree = self.plan(plan.lanes, plan.run)
-        return msgspec.structs.replace(plan, tree=tree, extents={})
+        return msgspec.structs.replace(plan, tree=tree, earlier_holdouts=())
 
     def plan(self, lanes: int, run: int, keeps_file_order: bool = True) -> NodePlan:
         """The tree of a fresh start."""

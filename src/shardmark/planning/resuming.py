@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from shardmark.checkpoint.cursor import require
-from shardmark.checkpoint.fingerprint import check_same_recipe, differences, option_lines, outermost
+from shardmark.checkpoint.fingerprint import changes, check_same_recipe, option_lines, outermost
 from shardmark.checkpoint.plan import DealPlan, find, main_mixture
 from shardmark.checkpoint.state import State
 from shardmark.errors import StateMismatchError, warn
@@ -32,6 +32,7 @@ def resume_strictly(saved: State, fresh: State, planner: Planner) -> State:
     """``fresh`` is the state that today's recipe would start from. Only a mixture's weights and sources may differ."""
     check_same_recipe(with_retiring_sources(saved, fresh), fresh)
     _check_no_source_is_renamed(saved, fresh)
+    saved = _unless_useless(saved, fresh, planner)
     if (levels := _bring_up_to_date(saved, fresh, planner)) is not None:
         return _restart_old_state(saved, fresh, planner, levels)[0]
     if saved.weights == fresh.weights:
@@ -41,7 +42,7 @@ def resume_strictly(saved: State, fresh: State, planner: Planner) -> State:
         return _validated(saved, planner)
     require(saved.weights and fresh.weights, "its weights do not fit the recipe")
     if not saved.position:
-        return replace(fresh, plan=replace(fresh.plan, run=saved.plan.batch_size)).at_start(saved.epoch)
+        return _start_of_epoch(saved, replace(fresh, plan=replace(fresh.plan, run=saved.plan.batch_size)), planner)
 
     change = Change(saved, fresh, planner)
     if state := change.keeping_cursors():
@@ -58,9 +59,8 @@ def resume_changed(
 ) -> tuple[State, ChangeReport]:
     """``has_same_functions`` tells whether the rows that a state's cursors pass over are still the same."""
     if not saved.position and (lines := _lines_at_start(saved, fresh)):
-        if saved.epoch:
-            matching.check_holdouts_between_epochs(saved, planner.builder)
-        return fresh.at_start(saved.epoch), ChangeReport(lines, 0)
+        return _start_of_epoch(saved, fresh, planner), ChangeReport(lines, 0)
+    saved = _unless_useless(saved, fresh, planner)
     if (levels := _bring_up_to_date(saved, fresh, planner)) is not None:
         return _restart_old_state(saved, fresh, planner, levels)
     if (saved.plan.tree is None or saved.known != saved.position) and not _lines_at_start(saved, fresh):
@@ -75,18 +75,24 @@ def resume_changed(
     return _validated(state, planner), ChangeReport((*change.lines(), "a map or filter gives other rows"), rows_again)
 
 
+def _start_of_epoch(saved: State, fresh: State, planner: Planner) -> State:
+    """Of today's recipe, for a state that has no cursor to keep."""
+    holdouts = matching.holdouts_for_next_epoch(saved, planner) if saved.epoch else ()
+    return replace(fresh, plan=replace(fresh.plan, earlier_holdouts=holdouts)).at_start(saved.epoch)
+
+
+def _unless_useless(saved: State, fresh: State, planner: Planner) -> State:
+    """The saved state, or the start of its epoch if its cursors point into other data than was asked for."""
+    return fresh.at_start(saved.epoch) if saved.old_plan and has_read_other_members(saved, planner) else saved
+
+
 def _bring_up_to_date(saved: State, fresh: State, planner: Planner) -> list[Level] | None:
     """Returns levels if the state is in an order that no longer runs, so that a new plan must start from those."""
     run = max([saved.run, *(deal.run or 0 for deal in find(saved.plan.tree, DealPlan))])
     require(run <= max(MAX_RUN, fresh.run), f"it has runs of {run:,} samples")
-    saved.plan = replace(saved.plan, seeds=fresh.plan.seeds)
+    saved.plan = replace(saved.plan, seeds=fresh.plan.seeds, date=fresh.plan.date)
     if saved.old_plan is None:
         migration.complete_plan(saved, fresh, planner)
-        return None
-    if has_read_other_members(saved, planner):
-        start = fresh.at_start(saved.epoch)
-        for name in State.__struct_fields__:
-            setattr(saved, name, getattr(start, name))
         return None
     warn_of_marked_padding(saved)
     repeated_too_often = with_retiring_sources(saved, fresh).fingerprint != saved.fingerprint
@@ -122,8 +128,8 @@ def _restart_old_state(saved: State, fresh: State, planner: Planner, levels: lis
 
 def _lines_at_start(saved: State, fresh: State) -> tuple[str, ...]:
     """What differs, where there is no cursor to keep."""
-    lines = differences(saved.fingerprint, fresh.fingerprint, "the state", "this loader")
-    lines += differences(option_lines(saved, fresh), option_lines(fresh, saved), "the state", "this loader")
+    lines = changes(saved.fingerprint, fresh.fingerprint)
+    lines += changes(option_lines(saved, fresh), option_lines(fresh, saved))
     then, now = ({name: [each.digest] for name, each in state.contents.items()} for state in (saved, fresh))
     lines += ["the files have other contents"] * any(then[name] != now[name] for name in then.keys() & now.keys())
     lines += [f"the lanes were {saved.lanes} and are {fresh.lanes}"] * (saved.lanes != fresh.lanes)

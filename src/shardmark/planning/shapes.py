@@ -17,7 +17,6 @@ from shardmark.checkpoint.plan import (
     UnreadPlan,
     find,
     inputs_of,
-    rewritten,
 )
 from shardmark.order.draws import drawn_from
 
@@ -86,8 +85,3 @@ def may_give_other_rows(plan: NodePlan | None) -> bool:
     stages = list(find(plan, StagePlan))
     moves_rows = any(stage.kind in (Kind.FILTERS, Kind.REGROUPS) or stage.skips_rows for stage in stages)
     return moves_rows and any(stage.calls_function for stage in stages)
-
-
-def ordinary(tree: NodePlan) -> NodePlan:
-    """The tree without the rest of any pass that was under way at a change."""
-    return rewritten(tree, lambda node: node.ordinary if isinstance(node, ContinuedPlan) else node)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shardmark.checkpoint.plan import MixturePlan, main_mixture
+from shardmark.checkpoint.plan import MixturePlan, main_mixture, ordinary
 from shardmark.checkpoint.state import State
 from shardmark.order.draws import Schedule
 from shardmark.pipeline.lane import Lane
@@ -11,7 +11,6 @@ from shardmark.pipeline.node import AnyNode
 from shardmark.pipeline.origins import sum_credits, trace
 from shardmark.pipeline.stream import RowStream
 from shardmark.planning.planner import Planner
-from shardmark.planning.shapes import ordinary
 from shardmark.planning.trials import read_on_trial
 from shardmark.runtime.recipe import Recipe
 from shardmark.sources.source import Source

@@ -143,6 +143,7 @@ class DatasetAdapter(ABC):
             f"{state.last_change} (after a change of recipe, all ranks must load the same state)",
             f"weights {state.weights}",
             f"{state.plan.seeds}",
+            f"date {state.plan.date}",
         ]
 
     def provenance(self, tags: list[Tag]) -> list[list[Origin]]:

@@ -1,5 +1,6 @@
 """A tree of nodes as a whole: the state that it starts from, the plan that it follows, and the jobs that it does."""
 
+import datetime
 import heapq
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -7,7 +8,7 @@ from dataclasses import replace
 
 from shardmark.checkpoint.plan import Plan, Seeds
 from shardmark.checkpoint.state import LaneCursor, State
-from shardmark.errors import DataError, FetchError, StateMismatchError
+from shardmark.errors import StateMismatchError, leaving_bad_data_to_the_run
 from shardmark.order.topology import LANES_PER_RANK
 from shardmark.pipeline.context import ProcessContext
 from shardmark.pipeline.lane import FaultPolicy, Lane, LaneWeights
@@ -52,7 +53,8 @@ class Recipe:
         return is_unshuffled(root) and has_sizes and not all(source.reader.is_small() for source in sources)
 
     def fresh(self, lanes: int, run: int, seeds: Seeds) -> State:
-        state = State(plan=Plan(lanes, run, seeds), fingerprint=self.described.fingerprint())
+        date = datetime.date.today() if any(node.reads_date for _, node in self.described.nodes()) else None
+        state = State(plan=Plan(lanes, run, seeds, date=date), fingerprint=self.described.fingerprint())
         state.fingerprint[""] = [*state.fingerprint[""], f"seed={seeds.loader}"]
         state.weights = self.described.mixture_weights()
         for name, node in self.described.nodes():
@@ -67,7 +69,7 @@ class Recipe:
         """A planner, which may read while this lasts. It numbers the sources anew, so ``prepare`` must follow it."""
         self._followed = None
         with closing(ProcessContext([0], self.origins)) as context:
-            lane = Lane(context, 0, 1, self.seed, (0,))
+            lane = Lane(context, 0, 1, self.seed, (0,), date=state.plan.date)
 
             def planner_of(root: AnyNode, described: AnyNode | None = None) -> Planner:
                 return Planner(Builder(root, lane, state.epoch, self.origins.use), self.cluster, described)
@@ -98,18 +100,18 @@ class Recipe:
 
     def _passes_checks(self, state: State, lanes: Sequence[int]) -> bool:
         try:
-            for first in range(0, len(lanes), LANES_PER_RANK):
-                with closing(ProcessContext(lanes[first : first + LANES_PER_RANK], self.origins)) as context:
-                    streams = [self._open_to_verify(state, lane) for lane in self._lanes(state, context)]
-                    for stream in streams:
-                        stream.load()
+            with leaving_bad_data_to_the_run():
+                for first in range(0, len(lanes), LANES_PER_RANK):
+                    self._verify(state, lanes[first : first + LANES_PER_RANK])
         except StateMismatchError:
             return False
-        except FetchError:
-            raise
-        except DataError:  # the run itself will say so, if it fails there too
-            pass
         return True
+
+    def _verify(self, state: State, lanes: Sequence[int]) -> None:
+        with closing(ProcessContext(lanes, self.origins)) as context:
+            streams = [self._open_to_verify(state, lane) for lane in self._lanes(state, context)]
+            for stream in streams:
+                stream.load()
 
     def __call__(self, job: Job) -> Generator[Run, None, None]:
         """The runs of the job's lanes, in the order in which they will be needed."""
@@ -136,7 +138,7 @@ class Recipe:
         return stream
 
     def _lanes(self, state: State, context: ProcessContext) -> list[Lane]:
-        key = first_key(state)
-        lanes = [Lane(context, index, state.lanes, self.seed, key, context.lanes) for index in context.lanes]
+        key, date = first_key(state), state.plan.date
+        lanes = [Lane(context, index, state.lanes, self.seed, key, context.lanes, date) for index in context.lanes]
         first_draws = find_first_draws(state, self.root, lanes)
         return [replace(lane, weights=LaneWeights(first_draws.get(lane.index, {}))) for lane in lanes]

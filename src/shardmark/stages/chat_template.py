@@ -3,13 +3,19 @@
 A template may mark those with ``{% generation %}``. In any other they are found by rendering the chat up to each turn.
 """
 
+import datetime
+import json
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 _MARK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+CLOCK = "strftime_now"
+"""The function with which a template asks transformers for today's date."""
+_DATE_CODE = re.compile(r"(?<!\{)%-?[A-Za-z]")
 _QUESTION = {"role": "user", "content": "Question?"}
 _REPLY = {"role": "assistant", "content": "Reply."}
 
@@ -41,9 +47,11 @@ class ChatTemplate:
     def text(self) -> str:
         return str(self._tokenizer.chat_template)
 
-    def encode(self, chat: Chat) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-        """The ids, and for each whether the assistant says it."""
+    def encode(self, chat: Chat, date: datetime.date | None = None) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+        """The ids, and for each whether the assistant says it. The template takes ``date`` for today."""
         template = self._tokenizer.get_chat_template(None, chat.tools)
+        if date:
+            chat = chat._replace(options=chat.options | {"chat_template": _on_day(template, date)})
         find = self._by_marks if _MARK.search(template) else self._by_turns
         ids, is_said = find(chat, self._turns_of(chat, template))
         if not is_said.any() and any(message["role"] == "assistant" for message in chat.messages):
@@ -124,6 +132,14 @@ class ChatTemplate:
         return self._tokenizer.apply_chat_template(
             messages, tools=chat.tools, tokenize=tokenize, **chat.options | options
         )
+
+
+@lru_cache(maxsize=16)
+def _on_day(template: str, date: datetime.date) -> str:
+    """The template, after a macro that takes the place of transformers' clock. A template can be given no function."""
+    codes = sorted(set(_DATE_CODE.findall(template)))
+    filled_in = "".join(f".replace({json.dumps(code)}, {json.dumps(date.strftime(code))})" for code in codes)
+    return f"{{% macro {CLOCK}(format) %}}{{{{ format{filled_in} }}}}{{% endmacro %}}\n{template}"
 
 
 def _count_shared(first: str, second: str) -> int:

@@ -13,7 +13,7 @@ from shardmark.pipeline.block import Block, Row
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
 from shardmark.pipeline.tokens import IGNORED, Tokens
-from shardmark.stages.chat_template import Chat, ChatTemplate
+from shardmark.stages.chat_template import CLOCK, Chat, ChatTemplate
 from shardmark.stages.tokenize import Tokenize
 
 _USUAL_COLUMNS = ("messages", "conversation", "conversations")
@@ -36,13 +36,9 @@ class TokenizeChats(Tokenize):
     def tokens(self) -> Tokens:
         return super().tokens._replace(has_labels=True, are_chats=True)
 
-    def warning_at_start(self) -> str | None:
-        if "strftime_now" not in self._template.text:
-            return None
-        return (
-            "The chat template can write today's date into the chats, so a resume on another day may give other "
-            "tokens. Put a fixed date into tokenizer.chat_template in place of strftime_now."
-        )
+    @property
+    def reads_date(self) -> bool:
+        return CLOCK in self._template.text
 
     def _update_label(self) -> None:
         self.encoder.refresh()
@@ -53,7 +49,7 @@ class TokenizeChats(Tokenize):
         self._template.encode(self._chat_of(row.rows()[0]))
 
     def _encode(self, lane: Lane, block: Block) -> tuple[dict[str, NDArray[Any]], NDArray[np.int64]]:
-        encoded = [self._template.encode(self._chat_of(row)) for row in block.rows()]
+        encoded = [self._template.encode(self._chat_of(row), lane.date) for row in block.rows()]
         ids, is_said = (np.concatenate(each) for each in zip(*encoded))
         offsets = np.cumsum([0, *(len(each) for each, _ in encoded)])
         return {"input_ids": ids, "labels": np.where(is_said, ids, np.int32(IGNORED))}, offsets

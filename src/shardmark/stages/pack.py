@@ -8,6 +8,4 @@ from shardmark.stages.pack_whole import WholePack
 
 def pack(parent: AnyNode, packing: Packing) -> AnyNode:
     settled = packing.settled_for(parent)
-    node = (ConcatPack if settled.mode == "concat" else WholePack)(parent, settled)
-    node.truncates_unasked = packing.overlong is None and settled.overlong == "truncate"
-    return node
+    return (ConcatPack if settled.mode == "concat" else WholePack)(parent, settled)

@@ -9,7 +9,6 @@ import numpy as np
 from datasets import List, Value
 
 from shardmark.checkpoint.plan import Kind
-from shardmark.pipeline.block import Block, Skip
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.needs import Look, Needs, Size
 from shardmark.pipeline.node import AnyNode
@@ -31,7 +30,6 @@ _BYTES_PER_TOKEN = 12  # three times what text has, to err towards fewer lanes
 
 class Pack(Stage[S]):
     makes_batches = True
-    truncates_unasked = False
 
     def __init__(self, parent: AnyNode, packing: Packing) -> None:
         eos = packing.eos_token_id
@@ -82,7 +80,8 @@ class Pack(Stage[S]):
             settings += [f"pad={named_pad}", "remainder=pad"]
         settings += [name for name in ("position_ids", "labels", "shift", "source_ids") if getattr(packing, name)]
         if packing.overlong != "split":
-            settings.append(f"overlong={packing.overlong}")
+            # Up to a chat that is refused, the order is that of "truncate". So a run can resume with that as it is.
+            settings.append(f"overlong={'truncate' if packing.overlong == 'refuse' else packing.overlong}")
         if packing.most_documents:
             settings.append(f"{packing.most_documents} documents of up to {packing.context}")
         super().__init__(parent, f"pack({', '.join(settings)})")
@@ -107,15 +106,6 @@ class Pack(Stage[S]):
 
     def input_lane(self, lane: Lane) -> Lane:
         return replace(lane, wants=self.documents.wants)
-
-    def read(self, lane: Lane, block: Block) -> tuple[Group, tuple[Skip, ...]]:
-        documents, skips = self.documents.read(lane, block)
-        if self.truncates_unasked and any(skip.is_overlong for skip in skips):
-            lane.context.retrier(0).warn(
-                f"Some chats have over {self.packing.seq_len} tokens, and lose their ends. stats() counts them. "
-                'To choose, pass pack(..., overlong="truncate"), or "drop" or "split".'
-            )
-        return documents, skips
 
     def padded(self, sequence: list[Stretch]) -> list[Stretch]:
         room = self.packing.seq_len - sum(stretch.length for stretch in sequence)

@@ -45,7 +45,7 @@ class ConcatCursor(StageCursor, frozen=True):
 
 class ConcatPack(Pack[ConcatCursor]):
     start = ConcatCursor(START, 0)
-    remedy = 'There are few tokens for so many lanes. Save the rows that are left, or pass remainder="pad".'
+    remedy = 'Each lane would drop too large a share of its tokens at its end. Use more data, or remainder="pad".'
 
     def __init__(self, parent: AnyNode, packing: Packing) -> None:
         super().__init__(parent, packing)
@@ -90,7 +90,7 @@ class ConcatPack(Pack[ConcatCursor]):
         skips: tuple[Skip, ...] = ()
         group_start = rows.bookmark()
         while block := rows.next(cursor.group_rows) if tokens_out else rows.next_few(self._group_rows):
-            group, bad = self.read(lane, block)
+            group, bad = self.documents.read(lane, block)
             if tokens_out:
                 _verify(group, cursor, rows)
                 bad = ()  # its skips went out with its first sequence

@@ -71,12 +71,22 @@ class Documents:
         tags, skips = block.tags, block.skips
         if self.overlong != "split" and lengths.max() > self.seq_len:
             kept = np.where(lengths > self.seq_len, self.seq_len if self.overlong == "truncate" else 0, lengths)
-            skips += _overlong_skips(lane, tags, lengths - kept)
+            skips += tuple(self._overlong_skip(lane, tag, lost) for tag, lost in zip(tags, lengths - kept) if lost)
             arrays, lengths = _first_tokens(arrays, lengths, kept), kept
         if not lengths.all():
             tags, lengths = list(compress(tags, lengths)), lengths[lengths > 0]
         first_label = self._shift_labels(arrays, np.cumsum(lengths)) if self.shifts and tags else IGNORED
         return Group(arrays, lengths, tags, first_label), skips
+
+    def _overlong_skip(self, lane: Lane, tag: Tag, tokens_lost: int) -> Skip:
+        branch = lane.context.origins.branch(first_code(tag))
+        if self.overlong != "refuse":
+            return Skip(branch, 0, 0, "", int(tokens_lost), is_overlong=True)
+        reason = (
+            f"it has {tokens_lost} tokens, and pack cannot keep it whole in {self.seq_len}. Resume with "
+            'pack(..., overlong="truncate"), or with "drop" or "split" and strict=False'
+        )
+        return self.policy.reject(lane.error(reason, tag), branch)
 
     def _without_leading_eos(self, arrays: Arrays, lengths: NDArray[Any]) -> tuple[Arrays, NDArray[Any]]:
         ids, ends = arrays["input_ids"], np.cumsum(lengths)
@@ -126,12 +136,6 @@ class Documents:
         if name != "labels":
             return np.where(lengths > 0, last, 0)
         return np.where((lengths > 0) & (last != IGNORED), self.eos or 0, IGNORED)
-
-
-def _overlong_skips(lane: Lane, tags: list[Tag], lost: NDArray[Any]) -> tuple[Skip, ...]:
-    branch = lane.context.origins.branch
-    losses = ((tag, tokens) for tag, tokens in zip(tags, lost.tolist()) if tokens)
-    return tuple(Skip(branch(first_code(tag)), 0, 0, "", tokens, is_overlong=True) for tag, tokens in losses)
 
 
 def _first_tokens(arrays: Arrays, lengths: NDArray[Any], kept: NDArray[Any]) -> Arrays:

@@ -30,10 +30,10 @@ class Packing:
     context: int | None = None  # a longer document counts as several of this length
 
     def settled_for(self, node: AnyNode) -> "Packing":
-        """With a value for ``overlong`` and ``eos_token_id``. A chat is split only if the user asks."""
+        """With a value for ``overlong`` and ``eos_token_id``. A chat is cut or left out only if the user asks."""
         tokens = node.all_tokens()
         has_chats = any(each.are_chats for each in tokens)
-        overlong = self.overlong or ("truncate" if has_chats else "split")
+        overlong = self.overlong or ("refuse" if has_chats else "split")
         mode = "whole" if has_chats and overlong != "split" else self.mode
         eos = self.eos_token_id
         if eos is None:

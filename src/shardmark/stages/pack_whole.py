@@ -72,7 +72,7 @@ class WholePack(Pack[WindowCursor]):
             block = rows.next(max(1, min(affordable, DOCUMENTS - rows_in % DOCUMENTS)))
             if block is None:
                 break
-            group, bad = self.read(lane, block)
+            group, bad = self.documents.read(lane, block)
             documents += group.documents(self.packing.seq_len)
             skips += bad
             rows_in += len(block)

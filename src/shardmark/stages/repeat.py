@@ -107,8 +107,8 @@ class Repeat(SingleInput[RepeatCursor]):
         if not any(stream.take(1).tags for stream in streams):
             source = f"Source {lane.branch!r}" if lane.branch else "The source"
             raise DataError(
-                f"{source} gives no samples, so it cannot be repeated. "
-                f"Check its files and filters; pack needs a whole sequence within one of the {lane.count} lanes."
+                f"{source} gives no samples, so it cannot be repeated. Check its files, exclude= and filters. pack "
+                "needs at least one whole sequence. To leave a source of a mixture out, give it weight 0."
             )
 
 

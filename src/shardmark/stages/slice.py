@@ -48,6 +48,7 @@ class Slice(Stage[SliceCursor]):
         self.count = count
         self.takes = takes
         self.sets_gauge = takes
+        self.holds_rows_out = not takes
         self.endless = parent.endless and not takes
         self._rest_of = rest_of
         self._keeps_epoch = keeps_epoch

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardmark.checkpoint.cursor import START, Count, parse_cursor
 from shardmark.checkpoint.plan import Batching, Kind, NodePlan, StagePlan
-from shardmark.errors import DataError, FetchError
+from shardmark.errors import leaving_bad_data_to_the_run
 from shardmark.order.seeds import derive_seed
 from shardmark.order.sizes import SIZES
 from shardmark.pipeline.block import Block, join, no_rows
@@ -164,12 +164,9 @@ class Transform(Stage[TransformCursor]):
             return True
         trial = copy.copy(self)
         trial.block_rows = min(self.block_rows, _TRIAL_ROWS)
-        try:
+        with leaving_bad_data_to_the_run():
             return look.try_out(trial, _first_batch_changes_rows)
-        except FetchError:
-            raise
-        except DataError:  # the run itself will say so, if it fails there too
-            return True
+        return True
 
     def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> StagePlan:
         plan = super().plan(inputs, needs)
