@@ -1,6 +1,6 @@
 """Kill trainers and workers at random, change the topology, fault a tenth of the requests, and check every sample.
 
-There are 11 lanes with runs of 4, so no world size above 1 divides them, and most batch sizes cut the runs.
+There are 11 lanes with turns of 4, so no world size above 1 divides them, and most batch sizes cut the turns.
 
 With ``--changes``, the lanes and the files also change between kills. No row may be lost, and the repeats must stay
 within what the loads have reported.

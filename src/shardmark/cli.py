@@ -87,7 +87,7 @@ def _describe(state: State) -> dict[str, Any]:
         "lanes": state.lanes,
         "lanes with a cursor": len(state.cursors),
         "dry lanes": len(state.ends),
-        "run length": state.run,
+        "turn length": state.turn_length,
         "recipe": {name or "main": lines for name, lines in state.fingerprint.items()},
     }
     if progress := state.progress():

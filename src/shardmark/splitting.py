@@ -40,7 +40,7 @@ def _count_rows(node: AnyNode) -> float:
     recipe = Recipe(node, 0, None, Cluster())
     if (rows := rows_without_reading(node, recipe)) is not None:
         return rows
-    state: State = recipe.fresh(lanes=1, run=_WINDOW, seeds=Seeds())
+    state: State = recipe.fresh(lanes=1, turn_length=_WINDOW, seeds=Seeds())
     with recipe.planning(state) as planner:
         planner.plan(1, 1)
         root = planner.builder.root

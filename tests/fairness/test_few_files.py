@@ -99,9 +99,9 @@ def test_a_batch_has_as_many_classes_as_in_datasets(tmp_path, lanes, batched):
     assert ours >= theirs
 
 
-def test_short_runs_resume_and_take_another_batch_size(tmp_path):
+def test_short_turns_resume_and_take_another_batch_size(tmp_path):
     data = files(tmp_path, LONG_AND_SHORT).shuffle(0, buffer_size=20)
-    assert "run length: 4" in StatefulDataLoader(data, 32).explain()
+    assert "turn length: 4" in StatefulDataLoader(data, 32).explain()
     assert_resumes(lambda: StatefulDataLoader(data, 32), steps=60, cuts=[37])
     running = iter(loader := StatefulDataLoader(data, 32))
     head = ids(running, 11)
@@ -111,7 +111,7 @@ def test_short_runs_resume_and_take_another_batch_size(tmp_path):
     tail = ids(running)
     assert sorted(head + tail) == list(range(11_000))
     assert ids(resumed(StatefulDataLoader(data, 64), state), 9) == tail[: 9 * 64]
-    assert "run length: 8" in loader.explain()
+    assert "turn length: 8" in loader.explain()
 
 
 def test_parts_with_batched_maps_are_mixed_in_every_stretch(tmp_path):

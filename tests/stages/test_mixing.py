@@ -78,7 +78,7 @@ def test_weights_follow_a_schedule(sources):
 
 
 def by_lane(batches, name):
-    """A source's ids in each of the four lanes, for a run with batches of the run length."""
+    """A source's ids in each of the four lanes, for a run with batches of the turn length."""
     return [
         [i for batch in batches[lane::4] for i in batch["id"] if i // 100_000 == BASE[name] // 100_000]
         for lane in range(4)

@@ -55,7 +55,7 @@ def parse_state(saved: object) -> State:
 def _take_old_fields(state: State, old: OldPlan, saved_format: int) -> None:
     require(old.order <= saved_format, "its order is newer than its format")
     require(old.lanes <= MAX_LANES, "it has too many lanes")
-    state.plan, state.old_plan = Plan(old.lanes, old.run, _old_seeds(state)), old
+    state.plan, state.old_plan = Plan(old.lanes, old.turn_length, _old_seeds(state)), old
     state.weights = old.eras[-1][1] if old.eras else None
     if saved_format == 1:  # its pack took eos_token_id=False for token 0
         for lines in state.fingerprint.values():

@@ -46,7 +46,7 @@ def _common_part(state: State) -> dict[str, object]:
         "epoch": state.epoch,
         "position": state.position,
         "lanes": state.lanes,
-        "run": state.run,
+        "turn length": state.turn_length,
         "weights": state.weights,
         "findings": state.findings,
         "plan": state.old_plan or decisions(state.plan.tree),

@@ -33,7 +33,7 @@ class Link(msgspec.Struct, frozen=True, array_like=True):
     kind: Literal["stage", "shuffle", "repeat", "deal"]
     label: str = ""
     count: Count | None = None  # a repeat's times, or a deal's teams
-    flag: bool = False  # a repeat came in during its first pass; a deal deals whole runs
+    flag: bool = False  # a repeat came in during its first pass; a deal deals whole turns
 
 
 class Chain(msgspec.Struct, frozen=True, array_like=True):
@@ -48,7 +48,7 @@ class OldBottom(msgspec.Struct, frozen=True):
     """All that a state says of the source or the combination at the bottom of a chain."""
 
     needs: OldNeeds
-    run: Positive
+    turn_length: Positive = msgspec.field(name="run")
     lines: dict[str, list[str]]  # of the fingerprint, with branches named as if this were the main line
     exclusion: str
     teams: dict[str, Positive]
@@ -60,7 +60,7 @@ class OldPlan(msgspec.Struct, frozen=True):
     """These fields lie at the top of an old state. Their defaults are the values that format 1 had."""
 
     lanes: Positive = 1
-    run: Positive = 1
+    turn_length: Positive = msgspec.field(default=1, name="run")
     order: Literal[1, 2] = 1
     eras: list[tuple[Count, Schedule]] = []  # a mixture's weights, each from a position on
     teams: dict[str, Positive] = {}  # as how many lanes some nodes run

@@ -16,7 +16,7 @@ from shardmark.checkpoint.cursor import Bookmark, Count, Positive
 from shardmark.checkpoint.old_formats import OldBottom
 from shardmark.order.draws import Schedule
 from shardmark.order.layout import Shuffling
-from shardmark.order.topology import short_run
+from shardmark.order.topology import short_turn
 
 MAX_LANES = 1 << 20
 Lanes = Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)]
@@ -114,11 +114,11 @@ class RepeatPlan(_Record, frozen=True, tag="repeat"):
 
 
 class DealPlan(_Record, frozen=True, tag="deal"):
-    """Its input runs as fewer lanes, called teams. It deals single rows, or whole runs of this length."""
+    """Its input runs as fewer lanes, called teams. It deals single rows, or whole turns of this length."""
 
     input: "NodePlan"
     teams: Lanes
-    run: Positive | None = None
+    turn_length: Positive | None = None
 
 
 class CombinationPlan(_Record, frozen=True, tag="combination"):
@@ -126,7 +126,7 @@ class CombinationPlan(_Record, frozen=True, tag="combination"):
 
     inputs: "dict[str, NodePlan]"
     label: str
-    run: Positive
+    turn_length: Positive
     is_shuffled: bool = False
     merges_by_time: bool = False
     restarts_inputs: bool = False
@@ -151,7 +151,7 @@ class MixturePlan(_Record, frozen=True, tag="mixture"):
     inputs: "dict[str, NodePlan]"
     weights: Annotated[tuple[WeightChange, ...], msgspec.Meta(min_length=1)]
     lanes: Lanes
-    run: Positive
+    turn_length: Positive
     by_tokens: bool
     can_retire: bool  # whether some input ends
     is_main: bool  # only the mixture on a recipe's main line can get new weights
@@ -235,24 +235,25 @@ class Seeds(msgspec.Struct, frozen=True, omit_defaults=True):
 
 class Plan(msgspec.Struct, frozen=True):
     lanes: Lanes = 1
-    run: Positive = 1
+    turn_length: Positive = msgspec.field(default=1, name="run")
     seeds: Seeds = Seeds()
     tree: NodePlan | None = None  # of a recipe, from its first batch on
     began_at: Count = 0  # the position of the change that made the tree
     parked: dict[str, OldLanesPlan] = {}  # where the sources stood that such a change dropped from a mixture
     began_in_order_1: bool = False  # this epoch did, so some sources are read as then: see planning/order1/recipe.py
-    runs_in_batch: Positive = 1  # more than one if a single lane's samples would make a poorly mixed batch
+    # More than one if a single lane's samples would make a poorly mixed batch.
+    turns_in_batch: Positive = msgspec.field(default=1, name="runs_in_batch")
     earlier_holdouts: tuple[NodePlan, ...] = ()  # the ``holdouts`` of an earlier tree, until the next one is made
     date: datetime.date | None = None  # on which the run began, if some stage writes today's date into its rows
 
     @property
     def batch_size(self) -> int:
-        """The one that the run length was chosen for."""
-        return self.run * self.runs_in_batch
+        """The one that the turn length was chosen for."""
+        return self.turn_length * self.turns_in_batch
 
     def with_batch_size(self, batch_size: int, lanes_in_batch: int) -> "Plan":
-        run = short_run(batch_size, min(self.lanes, lanes_in_batch))
-        return replace(self, run=run, runs_in_batch=batch_size // run)
+        turn_length = short_turn(batch_size, min(self.lanes, lanes_in_batch))
+        return replace(self, turn_length=turn_length, turns_in_batch=batch_size // turn_length)
 
     @property
     def holdouts(self) -> tuple[NodePlan, ...]:

@@ -52,7 +52,7 @@ class LaneCursor(msgspec.Struct, array_like=True, gc=False):
     totals: dict[str, Totals] = {}
     first_draws: dict[int, Count] = {}  # by the position of a weight change, the mixture's first draw under it
     done: dict[str, float] = {}  # by branch, how much of all its data this lane has been through
-    beyond: tuple[Count, Count] = (0, 0)  # the samples of an unfinished run that are delivered, and their check
+    beyond: tuple[Count, Count] = (0, 0)  # the samples of an unfinished turn that are delivered, and their check
 
     def parse_bookmark(self) -> Bookmark:
         """Its bookmark as a typed one, since it may have come through JSON."""
@@ -105,8 +105,8 @@ class State(msgspec.Struct, kw_only=True):
         return self.plan.lanes
 
     @property
-    def run(self) -> int:
-        return self.plan.run
+    def turn_length(self) -> int:
+        return self.plan.turn_length
 
     @property
     def shift(self) -> int:
@@ -133,7 +133,7 @@ class State(msgspec.Struct, kw_only=True):
         return self.lane_counts_at(self.known)
 
     def lane_counts_at(self, position: int) -> dict[int, int]:
-        return samples_before(position - self.shift, range(self.lanes), self.run, self.ends)
+        return samples_before(position - self.shift, range(self.lanes), self.turn_length, self.ends)
 
     def learn(self, cursors: Mapping[int, LaneCursor], counts: Mapping[int, int] | None = None) -> None:
         """Keep the later cursor of each lane, unless it lies beyond ``counts``."""

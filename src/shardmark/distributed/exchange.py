@@ -119,7 +119,7 @@ def _is_kept(number: int, newest: int) -> bool:
 
 def _validity(state: State) -> str:
     """Cursors are of use only to a state that has the same of these."""
-    return digest(state.epoch, state.lanes, state.run, state.weights, state.last_change)
+    return digest(state.epoch, state.lanes, state.turn_length, state.weights, state.last_change)
 
 
 def _leave(owner: int, keys: KeySpace) -> None:

@@ -28,7 +28,7 @@ from shardmark.runtime.delivery import Delivery, Ending
 from shardmark.runtime.jobs import Executor, InlineExecutor
 from shardmark.runtime.notices import Reports
 from shardmark.runtime.progress import Learned, Objects
-from shardmark.runtime.runs import RunBuffer
+from shardmark.runtime.turns import TurnBuffer
 from shardmark.runtime.workers import WorkerPool
 
 
@@ -64,10 +64,14 @@ class ForeignAdapter(LoaderAdapter):
         has_shape = found.RANK in saved.findings and all(len(finding) == 1 for finding in saved.findings.values())
         lanes = saved.findings.get(found.DISTINCT_LANES, [1])
         require(has_shape and lanes in ([1], [saved.lanes]), "it does not say how the iterable splits")
-        fits = (saved.lanes, saved.run) == (fresh.lanes, fresh.run) and not saved.weights and not saved.plan.tree
+        fits = (
+            (saved.lanes, saved.turn_length) == (fresh.lanes, fresh.turn_length)
+            and not saved.weights
+            and not saved.plan.tree
+        )
         require(fits, "its lanes do not fit the loader's workers and batches")
         for cursor in saved.cursors.values():
-            require(cursor.count % saved.run == 0 or saved.ends, "a cursor lies within a batch")
+            require(cursor.count % saved.turn_length == 0 or saved.ends, "a cursor lies within a batch")
             parse_own_states(cursor)
 
         if saved.known:  # the old formats went on without a finding where the ranks could not compare
@@ -147,9 +151,9 @@ class ForeignAdapter(LoaderAdapter):
         if not found.we_split(state):
             yield from in_step(iteration, own_steps, self.settings)
             return
-        runs = started[0]
+        turns = started[0]
         is_verified = self._sharded is None and iteration.coordinator is not None
-        yield from self._verified(iteration, runs) if is_verified else own_steps(iteration)
+        yield from self._verified(iteration, turns) if is_verified else own_steps(iteration)
         length, samples = identity.count(self.dataset), sum(state.ends.values())
         if length not in (None, samples) and not state.last_change:
             iteration.reports.warn_once(
@@ -158,7 +162,7 @@ class ForeignAdapter(LoaderAdapter):
                 topic="wrong length",
             )
 
-    def _start(self, iteration: Iteration) -> RunBuffer:
+    def _start(self, iteration: Iteration) -> TurnBuffer:
         """Start all copies, and compare their first batches if that is yet to be done."""
         state, to_read = iteration.state, iteration.state.copy()
         _end_copies(state)
@@ -169,13 +173,13 @@ class ForeignAdapter(LoaderAdapter):
         iteration.objects = Objects.TO_RESTORE if counts[0] == state.ends.get(0) else Objects.BETWEEN_EPOCHS
         require(not (found.is_undecided(state) and state.known), "it does not say how the iterable splits")
         may_share_out = self._world_size > 1 and found.we_split(state)
-        runs = RunBuffer(iteration.executor, to_read, counts, iteration.reports, {}, True, may_share_out)
+        turns = TurnBuffer(iteration.executor, to_read, counts, iteration.reports, {}, True, may_share_out)
         if found.is_undecided(state):
-            signatures = [runs.get(lane, 0).signature for lane in range(state.lanes)]
+            signatures = [turns.get(lane, 0).signature for lane in range(state.lanes)]
             self._compare_ranks(iteration, signatures)
             self._compare_workers(iteration, signatures)
-            runs.go_on_with(state.findings)
-        return runs
+            turns.go_on_with(state.findings)
+        return turns
 
     def _compare_workers(self, iteration: Iteration, signatures: list[str | None]) -> None:
         state = iteration.state
@@ -209,15 +213,15 @@ class ForeignAdapter(LoaderAdapter):
                 "every row is delivered on every rank: seed it, and pass sharded=False. Pass sharded=True to confirm."
             )
 
-    def _verified(self, iteration: Iteration, runs: RunBuffer) -> Generator[Step, None, None]:
+    def _verified(self, iteration: Iteration, turns: TurnBuffer) -> Generator[Step, None, None]:
         """Each step, once all ranks are known to have read the same for it."""
         assert iteration.coordinator
-        runs.signatures = []
-        steps = self._own_steps(iteration, runs)
+        turns.signatures = []
+        steps = self._own_steps(iteration, turns)
         for number in itertools.count(iteration.state.step):
             step = next(steps, None)
-            own = {self._rank: _joined(runs.signatures) if step else "the end"}
-            runs.signatures = []
+            own = {self._rank: _joined(turns.signatures) if step else "the end"}
+            turns.signatures = []
             if not _are_equal(list(iteration.coordinator.poll(number, own, "to fetch its next batch").values())):
                 raise ValueError(
                     f"The iterable began alike on all ranks, and differs at step {number}. No row has been left out. "
@@ -227,27 +231,27 @@ class ForeignAdapter(LoaderAdapter):
                 return
             yield step
 
-    def _own_steps(self, iteration: Iteration, runs: RunBuffer) -> Generator[Step, None, None]:
+    def _own_steps(self, iteration: Iteration, turns: TurnBuffer) -> Generator[Step, None, None]:
         """They are worked out on a copy of the state, which runs ahead of what is delivered."""
         state, ahead = iteration.state, iteration.state.copy()
         ahead.position, position = state.known, state.position  # the steps in between are passed over
         rank, world_size = (self._rank, self._world_size) if found.we_split(state) else (0, 1)
-        topology = Topology(1, state.run, world_size, self.settings.batch_size)  # as one lane: ranks take turns
+        topology = Topology(1, state.turn_length, world_size, self.settings.batch_size)  # as one lane: ranks take turns
 
         def deliver() -> Generator[Step, None, None]:
             alone = Iteration(ahead, iteration.executor, iteration.reports)
-            return Delivery(alone, runs, topology, rank, self.settings).steps(Ending.LOOKING)
+            return Delivery(alone, turns, topology, rank, self.settings).steps(Ending.LOOKING)
 
         steps = deliver()
         cursors: dict[int, LaneCursor] = {}
         while True:
-            copies = _copies_of_step(ahead, runs, topology.step_size) if found.are_copies(ahead) else []
+            copies = _copies_of_step(ahead, turns, topology.step_size) if found.are_copies(ahead) else []
             if copies is None:
                 _part_ways(ahead, iteration.reports)
                 steps = deliver()
             if (step := next(steps, None)) is None:
                 break
-            cursors |= step.cursors | runs.release(copies or [])
+            cursors |= step.cursors | turns.release(copies or [])
             ahead.position = ahead.known = ahead.position + step.advance
             if ahead.position > position:
                 learned = Learned(dict(ahead.ends), dict(ahead.findings), ahead.last_change)
@@ -256,9 +260,9 @@ class ForeignAdapter(LoaderAdapter):
 
         if state.last_change == ahead.last_change:
             state.ends = state.ends | ahead.ends
-        iteration.is_idle = runs.is_idle
+        iteration.is_idle = turns.is_idle
         if self.settings.persistent_workers or not self.settings.num_workers:
-            last = runs.last_cursors.items()
+            last = turns.last_cursors.items()
             iteration.next_cursors = {lane: LaneCursor(0, each.bookmark) for lane, each in last if each.bookmark}
         else:
             iteration.objects = Objects.BETWEEN_EPOCHS
@@ -278,17 +282,17 @@ def _end_copies(state: State) -> None:
         state.ends |= dict.fromkeys(range(1, state.lanes), 0)
 
 
-def _copies_of_step(state: State, runs: RunBuffer, step_size: int) -> list[Piece] | None:
+def _copies_of_step(state: State, turns: TurnBuffer, step_size: int) -> list[Piece] | None:
     """What the other lanes have in place of the first one's next samples. None if that is not the same."""
     pieces = []
-    for start in range(state.position, state.position + step_size, state.run):
+    for start in range(state.position, state.position + step_size, state.turn_length):
         if start == state.ends.get(0):
             break
-        first, *others = (runs.get(lane, start) for lane in range(state.lanes))
-        if not _are_equal([run.signature for run in (first, *others)]):
+        first, *others = (turns.get(lane, start) for lane in range(state.lanes))
+        if not _are_equal([turn.signature for turn in (first, *others)]):
             return None
-        pieces += [Piece(run.lane, run.start, run.stop) for run in others if run.size]
-        if first.size < state.run:
+        pieces += [Piece(turn.lane, turn.start, turn.stop) for turn in others if turn.size]
+        if first.size < state.turn_length:
             break
     return pieces
 

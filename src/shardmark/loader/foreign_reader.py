@@ -16,7 +16,7 @@ from shardmark.pipeline.seeding import seeded
 from shardmark.pipeline.signature import sign
 from shardmark.runtime.collate import Collator
 from shardmark.runtime.failure import Failure, attempt
-from shardmark.runtime.jobs import Job, Run, pickle_samples
+from shardmark.runtime.jobs import Job, Turn, pickle_samples
 from shardmark.storage.retry import Notice
 
 
@@ -27,7 +27,7 @@ def parse_own_states(cursor: LaneCursor) -> list[Any]:
 
 @dataclass(frozen=True)
 class ForeignReader:
-    """Calling it with a job of one lane yields that lane's runs.
+    """Calling it with a job of one lane yields that lane's turns.
 
     While the first batches are yet to be compared, it stops after one, since the next one's seed depends on the result.
     The next job then goes on with the same iterator: a second one might not get the same samples.
@@ -39,16 +39,16 @@ class ForeignReader:
     goes_on: bool  # after an exception, which then takes the place of a batch
     _paused: dict[tuple[int, int, int], "_Reading"] = field(default_factory=dict)  # by epoch, lane and next sample
 
-    def __call__(self, job: Job) -> Generator[Run, None, None]:
+    def __call__(self, job: Job) -> Generator[Turn, None, None]:
         [(lane, start)] = job.starts.items()
         reading = self._paused.pop((job.state.epoch, lane, start), None) or _Reading(self, job)
         reading.job = job
-        for run in reading.runs:
-            if is_undecided(job.state) and run.size == job.state.run:
-                self._paused[job.state.epoch, lane, run.stop] = reading
-                yield run
+        for turn in reading.turns:
+            if is_undecided(job.state) and turn.size == job.state.turn_length:
+                self._paused[job.state.epoch, lane, turn.stop] = reading
+                yield turn
                 return
-            yield run
+            yield turn
 
     def first_cursor(self, state: State) -> LaneCursor | None:
         """Of an iterable that is between two epochs."""
@@ -65,14 +65,14 @@ class _Reading:
         self._reader = reader
         self._dataset = reader.dataset
         [(self._lane, self._start)] = job.starts.items()
-        self.runs = self._read()
+        self.turns = self._read()
 
     @property
     def _seeds(self) -> CopySeeds:
         return CopySeeds(self.job.state, self._lane, bool(self._reader.sharded))
 
-    def _read(self) -> Iterator[Run]:
-        run, start = self.job.state.run, self._start
+    def _read(self) -> Iterator[Turn]:
+        turn_length, start = self.job.state.turn_length, self._start
         cursor = self.job.state.cursors.get(self._lane, LaneCursor())
         count, faults = (0, 0) if cursor.bookmark is None else (cursor.count, _faults(cursor))
         samples = self._open(cursor)
@@ -82,7 +82,7 @@ class _Reading:
         may_be_at_its_end = not count and cursor.bookmark is not None
         while True:
             with seeded(self._seeds.of_batch(count)), timing.step("the dataset's __iter__"):
-                taken = attempt(_take, samples, run, None if count else self._seeds.after_first_sample())
+                taken = attempt(_take, samples, turn_length, None if count else self._seeds.after_first_sample())
             has_failed = isinstance(taken, Failure)
             faults += has_failed
             if has_failed and not (self._reader.goes_on and (count >= start or faults <= _faults(cursor))):
@@ -91,9 +91,9 @@ class _Reading:
                 samples, may_be_at_its_end = self._open(LaneCursor()), False
                 continue
             may_be_at_its_end = False
-            size = run if has_failed else len(taken)
+            size = turn_length if has_failed else len(taken)
             first, count = count, count + size
-            if first < start and size < run:
+            if first < start and size < turn_length:
                 raise StateMismatchError(f"The iterable ends after {count} samples, and the state has it at {start}.")
             if first < start and count == cursor.count and faults < _faults(cursor):
                 raise StateMismatchError(
@@ -101,27 +101,29 @@ class _Reading:
                     "place is lost. Give it state_dict methods."
                 )
             if first >= start:
-                made = self._as_run(taken, first)
+                made = self._as_turn(taken, first)
                 owners = [self._dataset, None if samples is self._dataset else samples]
                 totals = {"": Totals(faults=faults)} if faults else {}
                 after = LaneCursor(count, own_state.save(owners, warnings.append), totals)
                 yield made._replace(cursor=after, notices=tuple(map(Notice, warnings)))
                 warnings.clear()
-            if size < run:
+            if size < turn_length:
                 return
 
-    def _as_run(self, taken: list[Any] | Failure, first: int) -> Run:
+    def _as_turn(self, taken: list[Any] | Failure, first: int) -> Turn:
         """Without its cursor."""
         state, lane = self.job.state, self._lane
         is_compared = is_undecided(state) or are_copies(state) or (self._reader.sharded is None and we_split(state))
         if isinstance(taken, Failure):
-            return Run(lane, first, state.run, taken, True, [], LaneCursor(), signature=summary(taken.error))
-        run = Run(lane, first, len(taken), taken, False, [], LaneCursor(), signature=sign(taken) if is_compared else "")
-        if len(taken) < state.run or not self.job.collates:
-            return run
+            return Turn(lane, first, state.turn_length, taken, True, [], LaneCursor(), signature=summary(taken.error))
+        turn = Turn(
+            lane, first, len(taken), taken, False, [], LaneCursor(), signature=sign(taken) if is_compared else ""
+        )
+        if len(taken) < state.turn_length or not self.job.collates:
+            return turn
         pickled = pickle_samples(taken) if self.job.keeps_samples and we_split(state) else None
         batch = self._reader.collator(taken, state.epoch, lane, first)
-        return run._replace(payload=batch, is_collated=True, pickled_samples=pickled)
+        return turn._replace(payload=batch, is_collated=True, pickled_samples=pickled)
 
     def _open(self, cursor: LaneCursor) -> Iterator[Any]:
         """In torchdata's order: the iterable's state, ``__iter__``, and then the state of what that returned."""

@@ -163,7 +163,7 @@ class IndexedAdapter(LoaderAdapter):
         return f"{_size(self._sampler)} {signature}"
 
     def adopt(self, saved: State, fresh: State) -> None:
-        has_lanes = (saved.lanes, saved.run) != (1, 1) or saved.ends or saved.weights or saved.plan.tree
+        has_lanes = (saved.lanes, saved.turn_length) != (1, 1) or saved.ends or saved.weights or saved.plan.tree
         require(not has_lanes, "it has lanes, which map-style data has not")
         if not saved.cursors:
             return

@@ -22,9 +22,9 @@ from shardmark.runtime.adapter import DatasetAdapter, Iteration, Settings, Step
 from shardmark.runtime.length import Length
 from shardmark.runtime.notices import Reports
 from shardmark.runtime.recipe import Recipe
-from shardmark.runtime.runs import RunBuffer
+from shardmark.runtime.turns import TurnBuffer
 
-_LONG_LANE_RUNS = 10  # shorter lanes differ by chance alone
+_LONG_LANE_TURNS = 10  # shorter lanes differ by chance alone
 _NOTABLE_TAIL = 0.1
 
 
@@ -102,7 +102,7 @@ class RecipeAdapter(DatasetAdapter):
                 reports.warn_once(message, topic=f"stage {number} at the end")
         is_shuffled = any(use.plan.shuffling and use.source.has_sizes for use in self.recipe.uses)
         lengths = np.array(list(state.ends.values()))
-        if is_shuffled and (typical := np.median(lengths)) >= _LONG_LANE_RUNS * state.run:
+        if is_shuffled and (typical := np.median(lengths)) >= _LONG_LANE_TURNS * state.turn_length:
             tail = np.maximum(0, lengths - typical).sum() / lengths.sum()
             if tail > _NOTABLE_TAIL:
                 reports.warn_once(
@@ -129,7 +129,7 @@ class SampleAdapter(RecipeAdapter):
 
     def adopt(self, saved: State, fresh: State) -> None:
         check_same_recipe(saved, fresh)
-        require(saved.run == 1 and saved.known == saved.position, "it does not count single samples")
+        require(saved.turn_length == 1 and saved.known == saved.position, "it does not count single samples")
         if saved.weights != fresh.weights and self._parts > 1:
             raise StateMismatchError("Only a StatefulDataLoader can change a mixture's weights in workers.")
 
@@ -138,16 +138,16 @@ class SampleAdapter(RecipeAdapter):
         counts = samples_before(
             state.position - state.shift, range(self._part, state.lanes, self._parts), 1, state.ends
         )
-        runs = RunBuffer(iteration.executor, state, counts, iteration.reports, self.recipe.policies, collates=False)
+        turns = TurnBuffer(iteration.executor, state, counts, iteration.reports, self.recipe.policies, collates=False)
 
         def look_for_end(lane: int, sample: int) -> None:
-            if lane not in state.ends and not (run := runs.get(lane, sample)).size:
-                state.end_lane(lane, sample, run.cursor.dropped_tokens)
+            if lane not in state.ends and not (turn := turns.get(lane, sample)).size:
+                state.end_lane(lane, sample, turn.cursor.dropped_tokens)
 
         self.warn_at_start(list(counts), iteration.reports)
         for piece in walk(counts, 1, state.ends, look_for_end):
-            run = runs.holding(piece)
-            yield Step(run.payload[0], run.tags, 1, 1, 0, runs.release([piece]))
-        iteration.last_cursors = runs.finish(counts)
+            turn = turns.holding(piece)
+            yield Step(turn.payload[0], turn.tags, 1, 1, 0, turns.release([piece]))
+        iteration.last_cursors = turns.finish(counts)
         if counts:
             self.warn_at_end(state, iteration.reports)

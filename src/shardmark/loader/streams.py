@@ -18,7 +18,7 @@ from shardmark.loader.recipe_adapter import RecipeAdapter
 from shardmark.order.sequence import PieceQueue, walk
 from shardmark.order.topology import Topology, divisors
 from shardmark.pipeline.forking import can_fork, copy_with_same_models
-from shardmark.planning.change import ChangeReport, in_new_runs
+from shardmark.planning.change import ChangeReport, in_new_turns
 from shardmark.planning.resuming import resume_changed
 from shardmark.planning.shapes import may_give_other_rows
 from shardmark.reports import explain
@@ -28,7 +28,7 @@ from shardmark.runtime.handover import Receiver
 from shardmark.runtime.jobs import Executor, InlineExecutor
 from shardmark.runtime.notices import Reports
 from shardmark.runtime.recipe import Recipe
-from shardmark.runtime.runs import RunBuffer
+from shardmark.runtime.turns import TurnBuffer
 from shardmark.runtime.workers import WorkerPool
 
 _NOTABLE_REPEATS = 1.25
@@ -105,7 +105,7 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
             return changed, report
         if not changed.position:
             return self.fresh_after(state).at_start(state.epoch), report
-        return in_new_runs(changed, changed.plan.with_batch_size(batch_size, changed.plan.runs_in_batch)), report
+        return in_new_turns(changed, changed.plan.with_batch_size(batch_size, changed.plan.turns_in_batch)), report
 
     def _require_all_cursors(self, state: State) -> None:
         """Without a group, ranks that read only their own lanes would each make another plan."""
@@ -165,14 +165,16 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
         self.warn_at_start(list(counts), iteration.reports)
 
         iteration.owned_lanes = [lane for lane in counts if topology.owner(lane) == rank]
-        batches_are_runs = self.settings.batch_size == state.run and (state.position - state.shift) % state.run == 0
-        collates = batches_are_runs and iteration.executor is not self._copy_for_peek
+        batches_are_turns = (
+            self.settings.batch_size == state.turn_length and (state.position - state.shift) % state.turn_length == 0
+        )
+        collates = batches_are_turns and iteration.executor is not self._copy_for_peek
         has_last_step = not self.recipe.described.endless
         may_share_out = topology.world_size > 1 and (has_last_step or not topology.divides)
         policies = self.recipe.policies
-        runs = RunBuffer(iteration.executor, state, counts, iteration.reports, policies, collates, may_share_out)
+        turns = TurnBuffer(iteration.executor, state, counts, iteration.reports, policies, collates, may_share_out)
         with closing(Receiver(state, self.work, policies, iteration.reports)) as receiver:
-            steps = Delivery(iteration, runs, topology, rank, self.settings, receiver).steps(self._ending(has_peers))
+            steps = Delivery(iteration, turns, topology, rank, self.settings, receiver).steps(self._ending(has_peers))
             yield from self._length.checked(steps, self.recipe, state, iteration.reports) if self._length else steps
 
         faults = (totals.faults for cursor in iteration.last_cursors.values() for totals in cursor.totals.values())
@@ -183,7 +185,9 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
     def _topology(self, state: State) -> Topology:
         _, world_size, group = self.settings.rank
         position = state.position - state.shift
-        return Topology(state.lanes, state.run, world_size, self.settings.batch_size, position, group is not None)
+        return Topology(
+            state.lanes, state.turn_length, world_size, self.settings.batch_size, position, group is not None
+        )
 
     def _ending(self, has_peers: bool) -> Ending:
         if self.recipe.described.endless:
@@ -196,7 +200,9 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
         if has_peers or not topology.hands_over:
             return topology.lanes_of(self.settings.rank.rank)
         # A peek reads for itself what it would have been handed.
-        step = PieceQueue(walk(state.lane_counts(), state.run, {}, lambda lane, turn: None)).take(topology.step_size)
+        step = PieceQueue(walk(state.lane_counts(), state.turn_length, {}, lambda lane, round_number: None)).take(
+            topology.step_size
+        )
         return sorted({piece.lane for piece in topology.batches(step, {})[self.settings.rank.rank]})
 
     def _warnings(self, state: State, topology: Topology, counts: dict[int, int]) -> Iterator[str]:
@@ -214,7 +220,7 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
                 f"This rank has {len(counts)} lanes, so of its {self.settings.num_workers} workers some idle. "
                 "Raise lanes=. A saved run goes on with more lanes under load_state_dict(state, strict=False)."
             )
-        live = [lane for lane, count in counts.items() if count > state.run and count != state.ends.get(lane)]
+        live = [lane for lane, count in counts.items() if count > state.turn_length and count != state.ends.get(lane)]
         if any(lane not in state.cursors for lane in live):
             yield (
                 "Some lanes have no cursor at or before the position, and are replayed from the start of the epoch. "
@@ -233,17 +239,17 @@ def _digest_of_change(state: State) -> str:
 
 
 def _has_latest_cursors(state: State) -> bool:
-    """Whether each lane's cursor lies after its last whole run."""
+    """Whether each lane's cursor lies after its last whole turn."""
     cursors = {lane: cursor.count for lane, cursor in state.cursors.items()}
-    return all(count - cursors.get(lane, 0) < state.run for lane, count in state.lane_counts().items())
+    return all(count - cursors.get(lane, 0) < state.turn_length for lane, count in state.lane_counts().items())
 
 
 def _repeated_reads(topology: Topology, lanes_read: int) -> str:
-    lanes, run, world_size = topology.lanes, topology.run, topology.world_size
+    lanes, turn_length, world_size = topology.lanes, topology.turn_length, topology.world_size
     nearest = min(divisors(lanes), key=lambda size: (abs(size - world_size), size))
     return (
-        f"{world_size} ranks with batch_size={topology.batch_size} do not divide {lanes} lanes with runs of {run}, "
-        f"so the data is read {lanes_read * world_size / lanes:.3g} times over. The order is kept. To read it "
-        f"once, call torch.distributed.init_process_group first, or use {nearest} ranks "
-        f"with batch_size={max(1, round(topology.batch_size / run)) * run}."
+        f"{world_size} ranks with batch_size={topology.batch_size} do not divide {lanes} lanes with turns of "
+        f"{turn_length}, so the data is read {lanes_read * world_size / lanes:.3g} times over. The order is kept. To "
+        f"read it once, call torch.distributed.init_process_group first, or use {nearest} ranks "
+        f"with batch_size={max(1, round(topology.batch_size / turn_length)) * turn_length}."
     )

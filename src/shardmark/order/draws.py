@@ -21,7 +21,7 @@ class LaneOrder(NamedTuple):
 
     number: int
     lanes: int
-    run: int
+    turn_length: int
     first_position: int = 0
     seed: int = 0
 
@@ -35,8 +35,8 @@ def pick_by_weight(
     schedule gives empty names.
     """
     draws = np.arange(first_draw, first_draw + DRAWS)
-    turns, within_run = np.divmod(draws, lane.run)
-    positions = lane.first_position + (turns * lane.lanes + lane.number) * lane.run + within_run
+    rounds, within_turn = np.divmod(draws, lane.turn_length)
+    positions = lane.first_position + (rounds * lane.lanes + lane.number) * lane.turn_length + within_turn
     fractions = (_spots(positions.astype(np.uint64), lane.seed) >> np.uint64(11)) / 2.0**53
 
     picks: NDArray[Any] = np.full(DRAWS, "", dtype=object)

@@ -94,14 +94,14 @@ class Layout:
         self._line = _in_columns(len(self._files), lanes, seed)  # all places end to end, lane after lane
         together = math.gcd(lanes, LANES_PER_RANK) if balance.shares_within_ranks else 1
         self._edges = _even_edges(self._weights[self._line], lanes, balance.tolerance, together)
-        self._turn_of: Mapping[int, int] | range = range(lanes)
+        self._slot_of: Mapping[int, int] | range = range(lanes)
         if any(edge.fraction for edge in self._edges):  # lanes that share a place should be in one process
-            self._turn_of = _turns_by_rank(lanes) if balance.shares_within_ranks else ranks_by_low_bits(lanes)
+            self._slot_of = _slots_by_rank(lanes) if balance.shares_within_ranks else ranks_by_low_bits(lanes)
 
     def places(self, lane: int) -> list[Place]:
         """In the order in which they open."""
-        turn = self._turn_of[lane]
-        start, stop = self._edges[turn], self._edges[turn + 1]
+        slot = self._slot_of[lane]
+        start, stop = self._edges[slot], self._edges[slot + 1]
         places = []
         for index in range(start.place, stop.place + bool(stop.fraction)):
             low = start.fraction if index == start.place else 0.0
@@ -113,7 +113,7 @@ class Layout:
 
     def count_sharers(self, place: Place, lanes: Sequence[int]) -> int:
         """How many of these lanes have rows of a place."""
-        edges = [self._edges[self._turn_of[lane] : self._turn_of[lane] + 2] for lane in lanes]
+        edges = [self._edges[self._slot_of[lane] : self._slot_of[lane] + 2] for lane in lanes]
         index = int(np.flatnonzero(self._line == place.number)[0])
         return sum(start.place <= index < stop.place + bool(stop.fraction) for start, stop in edges)
 
@@ -152,8 +152,8 @@ class Layout:
             members = members[np.argsort(keys[members])]
             ends = np.cumsum(weights[members])
             times = [0.0, *(ends / ends[-1]).tolist()]
-            for turn, member in enumerate(members):
-                timed.append(whole[member]._replace(opens=times[turn], closes=times[turn + 1], sequence=int(row)))
+            for slot, member in enumerate(members):
+                timed.append(whole[member]._replace(opens=times[slot], closes=times[slot + 1], sequence=int(row)))
         return sorted(timed, key=lambda place: (place.opens, place.number))
 
 
@@ -181,11 +181,11 @@ class _Edge(NamedTuple):
 
 
 @cache
-def _turns_by_rank(lanes: int) -> dict[int, int]:
+def _slots_by_rank(lanes: int) -> dict[int, int]:
     """Lane ``i`` is on rank ``i % ranks``. This puts a rank's lanes side by side, also on half as many ranks."""
     powers_of_two = lanes & -lanes
-    odd_factor, turn_of = lanes // powers_of_two, ranks_by_low_bits(powers_of_two)
-    return {lane: lane % odd_factor * powers_of_two + turn_of[lane // odd_factor] for lane in range(lanes)}
+    odd_factor, slot_of = lanes // powers_of_two, ranks_by_low_bits(powers_of_two)
+    return {lane: lane % odd_factor * powers_of_two + slot_of[lane // odd_factor] for lane in range(lanes)}
 
 
 def _even_edges(weights: NDArray[Any], lanes: int, tolerance: float, together: int) -> list[_Edge]:

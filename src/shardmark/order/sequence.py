@@ -1,7 +1,7 @@
 """The one sequence of samples that the lanes make together.
 
-It takes one run from each lane in turn, passes over lanes that have run dry, and puts their short last runs at the
-end. Throughout, ``ends`` maps each lane that is known to be dry to its number of samples.
+In each *round* it takes one *turn* of samples from each lane. It passes over lanes that have run dry, and puts their
+short last turns at the end. Throughout, ``ends`` maps each lane that is known to be dry to its number of samples.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class Piece(NamedTuple):
-    """Consecutive samples of one run, numbered within their lane."""
+    """Consecutive samples of one turn, numbered within their lane."""
 
     lane: int
     start: int
@@ -20,62 +20,62 @@ def count_samples(pieces: Iterable[Piece]) -> int:
     return sum(stop - start for _, start, stop in pieces)
 
 
-def samples_before(position: int, lanes: Sequence[int], run: int, ends: Mapping[int, int]) -> dict[int, int]:
+def samples_before(position: int, lanes: Sequence[int], turn_length: int, ends: Mapping[int, int]) -> dict[int, int]:
     """How many samples of each lane lie before a position. ``ends`` must hold every lane that ran dry before it."""
-    full_runs = {lane: ends[lane] // run for lane in lanes if lane in ends}
+    full_turns = {lane: ends[lane] // turn_length for lane in lanes if lane in ends}
 
-    # Pass over whole turns. Each time that a lane runs dry, the turns get shorter.
-    turn, live_lanes, left = 0, len(lanes), position
-    for last_turn in sorted(full_runs.values()):
-        samples = (last_turn - turn) * live_lanes * run
+    # Pass over whole rounds. Each time that a lane runs dry, the rounds get shorter.
+    round_number, live_lanes, left = 0, len(lanes), position
+    for last_round in sorted(full_turns.values()):
+        samples = (last_round - round_number) * live_lanes * turn_length
         if samples > left:
             break
         left -= samples
-        turn = last_turn
+        round_number = last_round
         live_lanes -= 1
     if live_lanes:
-        turns, left = divmod(left, live_lanes * run)
-        turn += turns
+        rounds, left = divmod(left, live_lanes * turn_length)
+        round_number += rounds
 
-    # What is left is part of one turn or, once all lanes are dry, of their short last runs.
+    # What is left is part of one round or, once all lanes are dry, of their short last turns.
     counts = {}
     for lane in lanes:
-        if lane not in full_runs or full_runs[lane] > turn:
-            runs, extra = turn, min(left, run)
+        if lane not in full_turns or full_turns[lane] > round_number:
+            turns, extra = round_number, min(left, turn_length)
         elif live_lanes:
-            runs, extra = full_runs[lane], 0
+            turns, extra = full_turns[lane], 0
         else:
-            runs, extra = full_runs[lane], min(left, ends[lane] % run)
-        counts[lane] = runs * run + extra
+            turns, extra = full_turns[lane], min(left, ends[lane] % turn_length)
+        counts[lane] = turns * turn_length + extra
         left -= extra
     return counts
 
 
 def walk(
-    counts: Mapping[int, int], run: int, ends: Mapping[int, int], probe: Callable[[int, int], None]
+    counts: Mapping[int, int], turn_length: int, ends: Mapping[int, int], probe: Callable[[int, int], None]
 ) -> Iterator[Piece]:
-    """The sequence from ``counts`` on. ``probe(lane, turn)`` must add the lane to ``ends`` if that run is not full."""
+    """The sequence from ``counts`` on. ``probe(lane, round)`` must add the lane to ``ends`` if that turn is short."""
 
-    def last_run_start(lane: int) -> int:
-        return ends[lane] // run * run
+    def last_turn_start(lane: int) -> int:
+        return ends[lane] // turn_length * turn_length
 
-    live = [lane for lane, count in counts.items() if lane not in ends or count < last_run_start(lane)]
-    turn = min((counts[lane] // run for lane in live), default=0)
+    live = [lane for lane, count in counts.items() if lane not in ends or count < last_turn_start(lane)]
+    round_number = min((counts[lane] // turn_length for lane in live), default=0)
     while live:
-        stop = (turn + 1) * run
+        stop = (round_number + 1) * turn_length
         still_live = []
         for lane in live:
             if counts[lane] < stop:
-                probe(lane, turn)
+                probe(lane, round_number)
                 if lane in ends and ends[lane] < stop:
                     continue
-                yield Piece(lane, max(counts[lane], stop - run), stop)
+                yield Piece(lane, max(counts[lane], stop - turn_length), stop)
             still_live.append(lane)
         live = still_live
-        turn += 1
+        round_number += 1
 
     for lane, count in counts.items():
-        start = max(count, last_run_start(lane))
+        start = max(count, last_turn_start(lane))
         if start < ends[lane]:
             yield Piece(lane, start, ends[lane])
 

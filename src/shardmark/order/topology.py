@@ -24,8 +24,8 @@ def largest_divisor(lanes: int, limit: float) -> int:
     return max(each for each in divisors(lanes) if each <= max(1, limit))
 
 
-def short_run(batch_size: int, lanes: int) -> int:
-    """The longest run with which a batch draws on so many lanes of a rank, and ends with a run."""
+def short_turn(batch_size: int, lanes: int) -> int:
+    """The longest turn with which a batch draws on so many lanes of a rank, and ends with a turn."""
     return largest_divisor(batch_size, batch_size / min(lanes, LANES_PER_RANK))
 
 
@@ -37,29 +37,37 @@ def batches_in_order(step: Sequence[Piece], world_size: int) -> list[list[Piece]
 
 
 class Topology:
-    """A world size and a batch size, laid over lanes and runs from ``position`` on."""
+    """A world size and a batch size, laid over lanes and turns from ``position`` on."""
 
     def __init__(
-        self, lanes: int, run: int, world_size: int, batch_size: int, position: int = 0, hands_over: bool = False
+        self,
+        lanes: int,
+        turn_length: int,
+        world_size: int,
+        batch_size: int,
+        position: int = 0,
+        hands_over: bool = False,
     ) -> None:
         self.lanes = lanes
-        self.run = run
+        self.turn_length = turn_length
         self.world_size = world_size
         self.batch_size = batch_size
         self.hands_over = hands_over
         self.step_size = world_size * batch_size
-        self.divides = world_size == 1 or (lanes % world_size == 0 and batch_size % run == 0)
+        self.divides = world_size == 1 or (lanes % world_size == 0 and batch_size % turn_length == 0)
         """Whether each rank can fill its batches from its own lanes, while none is dry."""
 
         self._position = position
-        self._period = math.gcd(self.step_size, lanes * run)  # after which a rank's batches fall on the same samples
+        self._period = math.gcd(
+            self.step_size, lanes * turn_length
+        )  # after which a rank's batches fall on the same samples
         # The first way to share: all ranks read the lanes that are left when each has as many as the others.
         self._first_shared = lanes if hands_over or self.divides else lanes - lanes % world_size
         # The second: ranks take the batches in order, and each reads the lanes that its batches touch.
         self._in_order = False
         if not hands_over and not self.divides:
             touched = sum(self._touches(0, lane) for lane in range(lanes))
-            self._in_order = batch_size % run != 0 or touched <= lanes // world_size + lanes % world_size
+            self._in_order = batch_size % turn_length != 0 or touched <= lanes // world_size + lanes % world_size
 
     def owner(self, lane: int) -> int:
         """The one reader of a lane that speaks for it."""
@@ -78,8 +86,8 @@ class Topology:
         if self.world_size == 1:
             return [list(step)]
         last = step[-1]
-        in_short_runs = last.lane in ends and last.stop > ends[last.lane] // self.run * self.run
-        if self._in_order or in_short_runs or count_samples(step) < self.step_size:
+        in_short_turns = last.lane in ends and last.stop > ends[last.lane] // self.turn_length * self.turn_length
+        if self._in_order or in_short_turns or count_samples(step) < self.step_size:
             return batches_in_order(step, self.world_size)
 
         batches: list[list[Piece]] = [[] for _ in range(self.world_size)]
@@ -104,9 +112,9 @@ class Topology:
         """Whether a rank that takes its batches in order gets samples of a lane, while no lane is dry."""
         after_batch_start = (self._offset(lane) - rank * self.batch_size) % self._period
         starts_in_batch = after_batch_start < self.batch_size
-        reaches_into_batch = after_batch_start + self.run > self._period
+        reaches_into_batch = after_batch_start + self.turn_length > self._period
         return starts_in_batch or reaches_into_batch
 
     def _offset(self, lane: int) -> int:
-        """Where within the period the lane's runs begin."""
-        return (lane * self.run - self._position) % self._period
+        """Where within the period the lane's turns begin."""
+        return (lane * self.turn_length - self._position) % self._period

@@ -23,7 +23,7 @@ class Needs:
 
     lanes: int  # that it is to run as, unless it has too little data for so many
     all_lanes: int
-    run: int = 1
+    turn_length: int = 1
     branch: str = ""
     depth: int = 0  # how many nodes with a cursor lie above it in its branch
     shuffling: Shuffling | None = None  # of the nearest shuffle above

@@ -1,7 +1,7 @@
 """Makes of a saved state one that goes on under another recipe, other lanes or another batch size, and loses no row.
 
 It takes the gentlest way that will do. If nothing has changed, all cursors stay. They also stay under new weights
-(weights.py) and in runs of another length. After any other change a fresh plan starts on what is left (restart.py).
+(weights.py) and in turns of another length. After any other change a fresh plan starts on what is left (restart.py).
 """
 
 import math
@@ -111,7 +111,7 @@ class Change:
         state.plan = replace(state.plan, tree=reweighting.apply(added_inputs))
         state.last_change = replace(state.last_change or LastChange(0), position=state.position)
         state.cursors = {lane: _without_notes_from(state.position, each) for lane, each in state.cursors.items()}
-        return in_new_runs(state, state.plan) if state.ends else state  # the lanes may now end elsewhere
+        return in_new_turns(state, state.plan) if state.ends else state  # the lanes may now end elsewhere
 
     def restarted(self, functions_are_same: bool = True) -> tuple[State, int]:
         """The state of a fresh plan that starts on what is left, and a bound on the rows that come again."""
@@ -132,9 +132,9 @@ class Change:
         in_order_1 = state.plan.began_in_order_1
         state.plan = replace(plan, tree=tree, began_at=saved.position, parked=parked, began_in_order_1=in_order_1)
         first_lane = _next_lane(saved) if saved.lanes == fresh.lanes else 0
-        state.cursors = dict(enumerate(self._first_cursors(first_lane, plan.run)))
+        state.cursors = dict(enumerate(self._first_cursors(first_lane, plan.turn_length)))
         origin = digest(msgspec.json.encode(state.plan).decode())
-        state.last_change = LastChange(saved.position, saved.position - first_lane * plan.run, True, origin)
+        state.last_change = LastChange(saved.position, saved.position - first_lane * plan.turn_length, True, origin)
         return state, self._at_most_delivered(restart.rows_again)
 
     def lines(self) -> tuple[str, ...]:
@@ -213,7 +213,7 @@ class Change:
         """Of sources that join the mixture. None if a fresh plan would run the mixture as other teams."""
         if not names:
             return {}
-        old, new = main_mixture(tree), main_mixture(self._planner.plan(self._saved.lanes, self._saved.run))
+        old, new = main_mixture(tree), main_mixture(self._planner.plan(self._saved.lanes, self._saved.turn_length))
         assert old and new
         return {name: new.inputs[name] for name in sorted(names)} if old.lanes == new.lanes else None
 
@@ -245,11 +245,11 @@ class Change:
                 parked[outermost(branches[0])] = as_old_lanes(level)
         return parked
 
-    def _first_cursors(self, first_lane: int, run: int) -> list[LaneCursor]:
+    def _first_cursors(self, first_lane: int, turn_length: int) -> list[LaneCursor]:
         """They point at the start of the fresh plan, and take over the old lanes' totals and progress."""
         lanes = self._fresh.lanes
         done = {"": round(self._saved.progress().get("", 0) / lanes, 9)}
-        cursors = [LaneCursor(run * (lane < first_lane), None, {}, {}, done) for lane in range(lanes)]
+        cursors = [LaneCursor(turn_length * (lane < first_lane), None, {}, {}, done) for lane in range(lanes)]
         for lane, old in self._saved.cursors.items():
             totals = cursors[lane % lanes].totals
             for name, each in old.totals.items():
@@ -270,14 +270,14 @@ class Change:
         return math.ceil(min(rows + sum(each.skipped_rows for each in totals), delivered))
 
 
-def in_new_runs(state: State, plan: Plan) -> State:
-    """The same lanes with the same cursors, which from here on take turns with the run length of this plan.
+def in_new_turns(state: State, plan: Plan) -> State:
+    """The same lanes with the same cursors, which from here on take turns of the length that this plan has.
 
-    The lanes' samples are numbered anew, as if one turn had reached the lane that is next. Lanes find their ends again.
+    The lanes' samples are numbered anew, as if a round had reached the lane that is next. Lanes find their ends again.
     """
     _require_known_position(state)
-    first_lane, run = _next_lane(state), plan.run
-    gained = [run * (lane < first_lane) - count for lane, count in state.lane_counts().items()]
+    first_lane, turn_length = _next_lane(state), plan.turn_length
+    gained = [turn_length * (lane < first_lane) - count for lane, count in state.lane_counts().items()]
     cursors = [state.cursors.get(lane) or LaneCursor() for lane in range(state.lanes)]
     tree = state.plan.tree
     if tree and (mixture := main_mixture(tree)):
@@ -290,7 +290,7 @@ def in_new_runs(state: State, plan: Plan) -> State:
         cursors={lane: replace(each, count=each.count + gained[lane]) for lane, each in enumerate(cursors)},
         ends={},
         dropped={},
-        last_change=LastChange(state.position, state.position - first_lane * run, True, origin),
+        last_change=LastChange(state.position, state.position - first_lane * turn_length, True, origin),
     )
 
 
@@ -301,7 +301,7 @@ def _require_known_position(state: State) -> None:
 
 def _next_lane(state: State) -> int:
     """So that frequent changes do not favour the first lanes."""
-    return 0 if state.ends else (state.position - state.shift) // state.run % state.lanes
+    return 0 if state.ends else (state.position - state.shift) // state.turn_length % state.lanes
 
 
 def _without_notes_from(position: int, cursor: LaneCursor) -> LaneCursor:

@@ -45,7 +45,7 @@ class Faults:
         self._without_skip = {branch for branch, source in planner.builder.sources if source.before_skips}
         # The rules that only guess were the same then, so they are left out, as they are if the lanes are pinned.
         self._planner = Planner(planner.builder, planner.cluster._replace(lanes_are_pinned=True))
-        todays = self._planner.plan(state.lanes, state.run, keeps_file_order=False)
+        todays = self._planner.plan(state.lanes, state.turn_length, keeps_file_order=False)
         self._todays = {_identity(node): (node, lanes) for node, lanes in lanes_of_nodes(todays, state.lanes)}
         self._in_teams = {_identity(_cause_of(deal)) for deal in find(todays, DealPlan)}
         self._faulty = [node for node, lanes in lanes_of_nodes(self._tree, state.lanes) if self._is_faulty(node, lanes)]

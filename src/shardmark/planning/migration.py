@@ -101,19 +101,19 @@ def complete_plan(state: State, fresh: State, planner: Planner) -> None:
     state.plan = replace(state.plan, tree=tree, parked=parked)
 
 
-def stack_chain(bottom: NodePlan, chain: Chain, run: int) -> NodePlan:
-    node = stack_links(bottom, chain.links, run)
+def stack_chain(bottom: NodePlan, chain: Chain, turn_length: int) -> NodePlan:
+    node = stack_links(bottom, chain.links, turn_length)
     if chain.key is None:
         return node
     return StagePlan(node, "seeds as before", Kind.ONE_FOR_ONE, "StageCursor", None, None)
 
 
-def stack_links(node: NodePlan, links: tuple[Link, ...], run: int) -> NodePlan:
+def stack_links(node: NodePlan, links: tuple[Link, ...], turn_length: int) -> NodePlan:
     for number, link in enumerate(links):
         above = (each for each in links[number:] if each.kind != "repeat" and not each.label.startswith("shuffle("))
         precedes_formats = next(above, link).kind == "deal"
         if link.kind == "deal":
-            node = DealPlan(node, link.count or 1, run if link.flag else None)
+            node = DealPlan(node, link.count or 1, turn_length if link.flag else None)
         elif link.kind == "repeat":
             node = RepeatPlan(node, link.count, precedes_formats)
         else:
@@ -149,7 +149,7 @@ def _number(label: str, after: str) -> int | None:
 def _tree(state: State, old: OldPlan, findings: dict[str, list[int]]) -> NodePlan:
     def of_chain(name: str, bottom: NodePlan | None = None) -> NodePlan:
         chain = old.chains[name]
-        return stack_chain(bottom or unread_bottom(state, old, name, chain, findings), chain, old.run)
+        return stack_chain(bottom or unread_bottom(state, old, name, chain, findings), chain, old.turn_length)
 
     if not old.eras:
         return of_chain("")
@@ -164,7 +164,7 @@ def unread_bottom(state: State, old: OldPlan, name: str, chain: Chain, findings:
 
     own = {inner: each for key, each in findings.items() if (inner := name_within(key, name)) is not None}
     saved = OldBottom(
-        chain.bottom, old.run, branch.bottom, branch.exclusion, within(old.teams), within(old.spreads), own
+        chain.bottom, old.turn_length, branch.bottom, branch.exclusion, within(old.teams), within(old.spreads), own
     )
     return UnreadPlan(name, saved)
 
@@ -177,7 +177,7 @@ def mixture_of(state: State, old: OldPlan, inputs: dict[str, NodePlan], chain: C
         changes.append(WeightChange(position, schedule, samples if is_last else (), () if is_last else samples))
     can_retire = any("repeat(None)" not in state.fingerprint[name] for name in inputs)
     by_tokens = state.fingerprint[""][0] != "mix"
-    return MixturePlan(inputs, tuple(changes), chain.bottom.lanes, old.run, by_tokens, can_retire, is_main=True)
+    return MixturePlan(inputs, tuple(changes), chain.bottom.lanes, old.turn_length, by_tokens, can_retire, is_main=True)
 
 
 def _with_sources_not_begun(tree: NodePlan, state: State, planner: Planner) -> NodePlan:
@@ -185,7 +185,7 @@ def _with_sources_not_begun(tree: NodePlan, state: State, planner: Planner) -> N
     mixture = main_mixture(tree)
     if mixture is None or not (missing := mixture.weights[-1].schedule[0][1].keys() - mixture.inputs.keys()):
         return tree
-    todays = main_mixture(planner.plan(state.lanes, state.run))
+    todays = main_mixture(planner.plan(state.lanes, state.turn_length))
     require(todays and missing <= todays.inputs.keys(), "it does not say how a source was arranged")
     assert todays
     return weights.with_main_mixture(tree, inputs=mixture.inputs | {name: todays.inputs[name] for name in missing})
@@ -237,7 +237,7 @@ def _plan_bottom(unread: UnreadPlan, fresh: State, planner: Planner) -> NodePlan
             if extent := saved.findings.get(inner, []):
                 source.check_extent(extent)
             source.prepare(planner.builder.lane_for(branch_name(todays_name, inner), source), extent)
-    needs = Needs(run=saved.run, **msgspec.structs.asdict(saved.needs))
+    needs = Needs(turn_length=saved.turn_length, **msgspec.structs.asdict(saved.needs))
 
     def as_saved(plan: NodePlan) -> NodePlan:
         if not isinstance(plan, SourcePlan):

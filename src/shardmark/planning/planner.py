@@ -83,29 +83,29 @@ class Planner:
         self.decider = Looking(self.look)
 
     def completed(self, plan: Plan) -> Plan:
-        """A plan that has lanes and a batch size, with the tree and the run length of a fresh start."""
+        """A plan that has lanes and a batch size, with the tree and the turn length of a fresh start."""
         extents = {each.branch: each.extent for each in plan.earlier_holdouts if isinstance(each, SourcePlan)}
         for branch, source in self.builder.sources:
             if extent := extents.get(branch):
                 source.check_extent(extent)
                 source.prepare(self.builder.lane_for(branch, source), extent)
         plan = plan.with_batch_size(plan.batch_size, lanes_in_batch=1)
-        tree = self.plan(plan.lanes, plan.run)
+        tree = self.plan(plan.lanes, plan.turn_length)
         sources = dict(reversed(self.builder.sources))
         records = lanes_of_nodes(tree, plan.lanes)
         uses = [(each, sources[each.branch], lanes) for each, lanes in records if isinstance(each, SourcePlan)]
         if (lanes_in_batch := count_lanes_in_batch(uses, plan.lanes)) > 1:
             plan = plan.with_batch_size(plan.batch_size, lanes_in_batch)
-            tree = self.plan(plan.lanes, plan.run)
+            tree = self.plan(plan.lanes, plan.turn_length)
         return msgspec.structs.replace(plan, tree=tree, earlier_holdouts=())
 
-    def plan(self, lanes: int, run: int, keeps_file_order: bool = True) -> NodePlan:
+    def plan(self, lanes: int, turn_length: int, keeps_file_order: bool = True) -> NodePlan:
         """The tree of a fresh start."""
         root = self.builder.root
         for branch, source in self.builder.sources:
             self.builder.prepare(branch, source)
         needs_file_order = keeps_file_order and is_unshuffled(root)
-        return plan_node(root, Needs(lanes, lanes, run, needs_file_order=needs_file_order), self.decider)
+        return plan_node(root, Needs(lanes, lanes, turn_length, needs_file_order=needs_file_order), self.decider)
 
     def outline(self) -> NodePlan:
         """A tree of the same shape as that, for which nothing is read."""
@@ -142,7 +142,7 @@ def plan_node(node: AnyNode, needs: Needs, decider: Decider) -> NodePlan:
         plan = stage.plan({"": plan}, at_stage)
         assert isinstance(plan, StagePlan | RepeatPlan)
         plan = msgspec.structs.replace(plan, precedes_formats=is_dealt)
-    return DealPlan(plan, teams, needs.run if needs.feeds_samples else None) if is_dealt else plan
+    return DealPlan(plan, teams, needs.turn_length if needs.feeds_samples else None) if is_dealt else plan
 
 
 def plan_with_inputs(node: AnyNode, needs: Needs, decider: Decider) -> NodePlan:

@@ -1,4 +1,4 @@
-"""Decides how a source is read: how many places a lane has open, how files are weighed, and how long runs are."""
+"""Decides how a source is read: how many places a lane has open, how files are weighed, and how long turns are."""
 
 import math
 

@@ -24,8 +24,8 @@ from shardmark.planning.planner import Planner
 from shardmark.planning.shapes import shape_of
 from shardmark.planning.spots import Level
 
-MAX_RUN = 1 << 24
-"""The longest run of a loaded state, unless this loader's own batches are longer."""
+MAX_TURN_LENGTH = 1 << 24
+"""The longest turn of a loaded state, unless this loader's own batches are longer."""
 
 
 def resume_strictly(saved: State, fresh: State, planner: Planner) -> State:
@@ -42,7 +42,9 @@ def resume_strictly(saved: State, fresh: State, planner: Planner) -> State:
         return _validated(saved, planner)
     require(saved.weights and fresh.weights, "its weights do not fit the recipe")
     if not saved.position:
-        return _start_of_epoch(saved, replace(fresh, plan=replace(fresh.plan, run=saved.plan.batch_size)), planner)
+        return _start_of_epoch(
+            saved, replace(fresh, plan=replace(fresh.plan, turn_length=saved.plan.batch_size)), planner
+        )
 
     change = Change(saved, fresh, planner)
     if state := change.keeping_cursors():
@@ -88,8 +90,8 @@ def _unless_useless(saved: State, fresh: State, planner: Planner) -> State:
 
 def _bring_up_to_date(saved: State, fresh: State, planner: Planner) -> list[Level] | None:
     """Returns levels if the state is in an order that no longer runs, so that a new plan must start from those."""
-    run = max([saved.run, *(deal.run or 0 for deal in find(saved.plan.tree, DealPlan))])
-    require(run <= max(MAX_RUN, fresh.run), f"it has runs of {run:,} samples")
+    turn_length = max([saved.turn_length, *(deal.turn_length or 0 for deal in find(saved.plan.tree, DealPlan))])
+    require(turn_length <= max(MAX_TURN_LENGTH, fresh.turn_length), f"it has turns of {turn_length:,} samples")
     saved.plan = replace(saved.plan, seeds=fresh.plan.seeds, date=fresh.plan.date)
     if saved.old_plan is None:
         migration.complete_plan(saved, fresh, planner)

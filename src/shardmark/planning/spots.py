@@ -323,7 +323,7 @@ def _below_deal(members: list[Spot]) -> Spot:
     cursors = [parse_cursor(DealCursor, spot.bookmark.cursor) or DealCursor(START, 0) for spot in members]
 
     def first_chunk_to_come(spot: Spot, cursor: DealCursor) -> int:
-        if chunk_rows != plan.run:
+        if chunk_rows != plan.turn_length:
             return cursor.chunk
         next_own = cursor.chunk + (spot.number // plan.teams - cursor.chunk) % count  # each chunk is one member's
         return next_own + spot.rows // chunk_rows * count
@@ -333,5 +333,5 @@ def _below_deal(members: list[Spot]) -> Spot:
     again = 0.0 if len(members) == count else math.inf  # the others are in a later pass
     for spot, cursor in zip(members, cursors):
         chunks_ahead = max(0, cursor.chunk - latest.chunk)
-        again += spot.rows + spot.again + (chunks_ahead and chunks_ahead * chunk_rows / count + (plan.run or 2))
+        again += spot.rows + spot.again + (chunks_ahead and chunks_ahead * chunk_rows / count + (plan.turn_length or 2))
     return replace(first.moved_to(plan.input, latest.input, again), number=first.number % plan.teams, lanes=plan.teams)

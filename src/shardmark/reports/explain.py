@@ -42,7 +42,7 @@ def stream(recipe: Recipe, state: State, settings: Settings, lanes: list[int], s
     return plan | {
         "endless": recipe.root.endless,
         "lanes": state.lanes,
-        "run length": state.run,
+        "turn length": state.turn_length,
         "ranks": settings.rank.world_size,
         "lanes per rank": len(lanes),
         "lanes per worker": -(-len(lanes) // workers),

@@ -135,7 +135,7 @@ class DatasetAdapter(ABC):
         batches = f"batch_size={self.settings.batch_size}, drop_last={self.settings.drop_last}"
         return [
             f"epoch {state.epoch}, position {state.position}",
-            f"{state.lanes} lanes, runs of {state.run}, {batches}",
+            f"{state.lanes} lanes, turns of {state.turn_length}, {batches}",
             f"{decisions(state.plan.tree)}",
             f"dry lanes {derive_seed(sorted(state.ends.items()), state.known):x}",
             f"contents {[content.digest for _, content in sorted(state.contents.items())]}",

@@ -1,4 +1,4 @@
-"""From the runs of lanes to one rank's batches, in the one order.
+"""From the turns of lanes to one rank's batches, in the one order.
 
 Steps are planned a little ahead. A rank sends off what others lack of a step when it plans it, and not when it is due.
 """
@@ -16,7 +16,7 @@ from shardmark.order.topology import Topology
 from shardmark.pipeline.origins import Tag
 from shardmark.runtime.adapter import Iteration, Settings, Step
 from shardmark.runtime.handover import Part, Receiver, pack, part_of
-from shardmark.runtime.runs import RunBuffer
+from shardmark.runtime.turns import TurnBuffer
 
 STEPS_AHEAD = 3
 
@@ -46,17 +46,17 @@ class Plan:
     def __init__(self, iteration: Iteration) -> None:
         self.first_counts = iteration.state.lane_counts()
         self.live_lanes = [lane for lane in iteration.owned_lanes if lane not in iteration.state.ends]
-        self.told = self.heard = -1  # turns
+        self.told = self.heard = -1  # rounds
         self.steps: deque[_PlannedStep] = deque()
 
 
 class Delivery:
-    """``runs`` must hold the lanes that ``rank`` reads, from the state's known position on."""
+    """``turns`` must hold the lanes that ``rank`` reads, from the state's known position on."""
 
     def __init__(
         self,
         iteration: Iteration,
-        runs: RunBuffer,
+        turns: TurnBuffer,
         topology: Topology,
         rank: int,
         settings: Settings,
@@ -64,7 +64,7 @@ class Delivery:
     ) -> None:
         self._iteration = iteration
         self._state = iteration.state
-        self._runs = runs
+        self._turns = turns
         self._topology = topology
         self._rank = rank
         self._receiver = receiver
@@ -82,7 +82,7 @@ class Delivery:
         self._forget_delivered()
         start = planned[-1].position + planned[-1].samples if planned else state.known
         counts = state.lane_counts_at(start)
-        order = PieceQueue(walk(counts, state.run, state.ends, self._probe(ending)))
+        order = PieceQueue(walk(counts, state.turn_length, state.ends, self._probe(ending)))
         self._catch_up(order)
 
         position = state.position
@@ -90,11 +90,11 @@ class Delivery:
             batch, tags = self._assemble(step)
             padding = -step.samples % self._topology.world_size
             position += step.samples
-            yield Step(batch, tags, step.samples, step.samples, padding, self._runs.release(step.pieces))
+            yield Step(batch, tags, step.samples, step.samples, padding, self._turns.release(step.pieces))
             self._forget_delivered()
-        used = [lane for lane in range(state.lanes) if lane in self._runs and state.ends[lane]]
-        self._iteration.last_cursors = self._runs.finish(used)
-        self._iteration.is_idle = self._runs.is_idle
+        used = [lane for lane in range(state.lanes) if lane in self._turns and state.ends[lane]]
+        self._iteration.last_cursors = self._turns.finish(used)
+        self._iteration.is_idle = self._turns.is_idle
 
     @property
     def _samples_change_hands(self) -> bool:
@@ -109,7 +109,7 @@ class Delivery:
         """After a seek, pass over the samples up to the position, to learn which lanes run dry on the way."""
         state = self._state
         while passed := order.take(min(self._topology.step_size, state.position - state.known)):
-            state.cursors.update(self._runs.release(passed))
+            state.cursors.update(self._turns.release(passed))
             state.known += count_samples(passed)
 
     def _plan_from(self, position: int, order: PieceQueue) -> _PlannedStep | None:
@@ -129,7 +129,7 @@ class Delivery:
             self._give(planned[-1])
         step = next((each for each in planned if each.position == position), None)
         if step is None:
-            self._runs.release(self._dropped)
+            self._turns.release(self._dropped)
         return step
 
     def _plan(self, position: int, pieces: list[Piece]) -> _PlannedStep:
@@ -138,7 +138,7 @@ class Delivery:
         if self._samples_change_hands:
             for rank, batch in enumerate(batches):
                 for piece in batch:
-                    if piece.lane in self._runs and rank != self._rank:
+                    if piece.lane in self._turns and rank != self._rank:
                         to_give.setdefault(rank, []).append(piece)
         return _PlannedStep(position, pieces, count_samples(pieces), batches[self._rank], to_give)
 
@@ -146,12 +146,12 @@ class Delivery:
         for receiver in list(step.to_give):
             assert self._coordinator
             with timing.step(timing.MOVING):
-                self._coordinator.give(receiver, step.position, pack(self._runs, step.to_give[receiver]))
+                self._coordinator.give(receiver, step.position, pack(self._turns, step.to_give[receiver]))
             del step.to_give[receiver]
 
     def _part(self, step: _PlannedStep, piece: Piece) -> Part:
-        if piece.lane in self._runs:
-            return part_of(self._runs, piece)
+        if piece.lane in self._turns:
+            return part_of(self._turns, piece)
         if piece not in step.received:
             assert self._coordinator and self._receiver
             sender = self._topology.owner(piece.lane)
@@ -163,10 +163,10 @@ class Delivery:
 
     def _assemble(self, step: _PlannedStep) -> tuple[Any, list[Tag]]:
         first = step.own[0]
-        if len(step.own) == 1 and first.lane in self._runs:
-            run = self._runs.holding(first)
-            if run.is_collated and (run.start, run.stop) == (first.start, first.stop):
-                return run.payload, run.tags
+        if len(step.own) == 1 and first.lane in self._turns:
+            turn = self._turns.holding(first)
+            if turn.is_collated and (turn.start, turn.stop) == (first.start, first.stop):
+                return turn.payload, turn.tags
         has_repeats = step.samples % self._topology.world_size
         samples: list[Any] = []
         tags: list[Tag] = []
@@ -178,30 +178,30 @@ class Delivery:
 
     def _probe(self, ending: Ending) -> Callable[[int, int], None]:
         if ending is Ending.NEVER:
-            return lambda lane, turn: None
+            return lambda lane, round_number: None
         return self._look if ending is Ending.LOOKING else self._vote
 
-    def _end_within(self, lane: int, turn: int) -> tuple[int, int] | None:
-        """The lane's samples and its dropped tokens, if its run in this turn is its last."""
-        run = self._runs.get(lane, turn * self._state.run)
-        return (run.stop, run.cursor.dropped_tokens) if run.size < self._state.run else None
+    def _end_within(self, lane: int, round_number: int) -> tuple[int, int] | None:
+        """The lane's samples and its dropped tokens, if its turn in this round is its last."""
+        turn = self._turns.get(lane, round_number * self._state.turn_length)
+        return (turn.stop, turn.cursor.dropped_tokens) if turn.size < self._state.turn_length else None
 
-    def _look(self, lane: int, turn: int) -> None:
-        if lane not in self._state.ends and (end := self._end_within(lane, turn)):
+    def _look(self, lane: int, round_number: int) -> None:
+        if lane not in self._state.ends and (end := self._end_within(lane, round_number)):
             self._state.end_lane(lane, *end)
 
-    def _vote(self, lane: int, turn: int) -> None:
-        """Tell one turn ahead, so that nobody waits for a rank that is less than a turn behind."""
+    def _vote(self, lane: int, round_number: int) -> None:
+        """Tell one round ahead, so that nobody waits for a rank that is less than a round behind."""
         plan = self._agreed
-        if turn <= plan.heard:
+        if round_number <= plan.heard:
             return
         assert self._coordinator
-        for untold in range(max(turn, plan.told + 1), turn + 2):
-            due = [own for own in plan.live_lanes if plan.first_counts[own] < (untold + 1) * self._state.run]
+        for untold in range(max(round_number, plan.told + 1), round_number + 2):
+            due = [own for own in plan.live_lanes if plan.first_counts[own] < (untold + 1) * self._state.turn_length]
             ends = {own: end for own in due if (end := self._end_within(own, untold))}
             self._coordinator.tell(ends)
             plan.live_lanes = [own for own in plan.live_lanes if own not in ends]
             plan.told = untold
         for dry_lane, end in self._coordinator.hear("to say which of its lanes are dry").items():
             self._state.end_lane(dry_lane, *end)
-        plan.heard = turn
+        plan.heard = round_number

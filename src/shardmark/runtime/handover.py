@@ -12,9 +12,9 @@ from shardmark.pipeline.lane import FaultPolicy
 from shardmark.pipeline.origins import Tag, Trace
 from shardmark.runtime.jobs import InlineExecutor, Work
 from shardmark.runtime.notices import Reports
-from shardmark.runtime.runs import RunBuffer
+from shardmark.runtime.turns import TurnBuffer
 
-_MOST_RUNS_PASSED = 256  # to get to a piece in a lane that is open, before it is opened anew
+_MOST_TURNS_PASSED = 256  # to get to a piece in a lane that is open, before it is opened anew
 
 
 class Part(NamedTuple):
@@ -30,22 +30,22 @@ class _Entry(msgspec.Struct, array_like=True):
     cursor: bytes = b""  # or else one in front of them, as JSON
 
 
-def part_of(runs: RunBuffer, piece: Piece) -> Part:
-    run = runs.holding(piece)
-    within = slice(piece.start - run.start, piece.stop - run.start)
-    return Part(run.samples()[within], run.tags[within])
+def part_of(turns: TurnBuffer, piece: Piece) -> Part:
+    turn = turns.holding(piece)
+    within = slice(piece.start - turn.start, piece.stop - turn.start)
+    return Part(turn.samples()[within], turn.tags[within])
 
 
-def pack(runs: RunBuffer, pieces: list[Piece]) -> bytes:
+def pack(turns: TurnBuffer, pieces: list[Piece]) -> bytes:
     entries = []
     for piece in pieces:
         message = None
-        if runs.holding(piece).has_samples:
-            samples, tags = part_of(runs, piece)
+        if turns.holding(piece).has_samples:
+            samples, tags = part_of(turns, piece)
             message = messages.encode(
                 [samples, [tag if isinstance(tag, int) else [list(tag.codes), list(tag.credits)] for tag in tags]]
             )
-        cursor = msgspec.json.encode(runs.delivered_cursor(piece.lane)) if message is None else b""
+        cursor = msgspec.json.encode(turns.delivered_cursor(piece.lane)) if message is None else b""
         entries.append(_Entry(piece, message, cursor))
     return msgspec.msgpack.encode(entries)
 
@@ -58,7 +58,7 @@ class Receiver:
         self._work = work
         self._policies = policies
         self._reports = reports
-        self._open: dict[int, tuple[InlineExecutor, RunBuffer, int]] = {}  # by lane, with the last sample asked for
+        self._open: dict[int, tuple[InlineExecutor, TurnBuffer, int]] = {}  # by lane, with the last sample asked for
 
     def unpack(self, data: bytes) -> dict[Piece, Part]:
         try:
@@ -84,16 +84,20 @@ class Receiver:
             "Ranks can hand each other only plain data, arrays, tensors and images, so this rank makes some samples "
             "again in its main process. To spare that, decode or wrap them in the collator."
         )
-        executor, runs, last = self._open.pop(piece.lane, (None, None, 0))
-        if executor is None or runs is None or not 0 <= piece.start - last <= _MOST_RUNS_PASSED * self._state.run:
+        executor, turns, last = self._open.pop(piece.lane, (None, None, 0))
+        if (
+            executor is None
+            or turns is None
+            or not 0 <= piece.start - last <= _MOST_TURNS_PASSED * self._state.turn_length
+        ):
             if executor:
                 executor.release(is_idle=False)
             state, executor = self._state.copy(), InlineExecutor(self._work)
             state.cursors[piece.lane] = cursor
-            runs = RunBuffer(executor, state, {piece.lane: piece.start}, Reports(), self._policies, collates=False)
-        self._open[piece.lane] = executor, runs, piece.start
-        part = part_of(runs, piece)
-        runs.forget_before(piece)
+            turns = TurnBuffer(executor, state, {piece.lane: piece.start}, Reports(), self._policies, collates=False)
+        self._open[piece.lane] = executor, turns, piece.start
+        part = part_of(turns, piece)
+        turns.forget_before(piece)
         return part
 
 

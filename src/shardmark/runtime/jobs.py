@@ -1,4 +1,4 @@
-"""What passes between the loop and the processes that read for it: jobs go out, and runs come back."""
+"""What passes between the loop and the processes that read for it: jobs go out, and turns come back."""
 
 import pickle
 from collections.abc import Callable, Generator, Iterable
@@ -22,12 +22,12 @@ class Job:
 
     state: State
     starts: dict[int, int]
-    collates: bool  # whether each full run is a batch
+    collates: bool  # whether each full turn is a batch
     keeps_samples: bool = False  # as well, since a batch may yet be cut up or go to another rank
 
 
-class Run(NamedTuple):
-    """Up to a run length of a lane's samples. A shorter one is the lane's last."""
+class Turn(NamedTuple):
+    """The samples that a lane gives at a time. A turn that is shorter than the others is the lane's last."""
 
     lane: int
     start: int
@@ -38,7 +38,7 @@ class Run(NamedTuple):
     cursor: LaneCursor  # after it
     skips: tuple[Skip, ...] = ()
     notices: tuple[Notice, ...] = ()
-    pickled_samples: bytes | None = None  # of a collated run, if the job keeps them and they can be pickled
+    pickled_samples: bytes | None = None  # of a collated turn, if the job keeps them and they can be pickled
     signature: str | None = None  # of its samples, while copies of a foreign iterable are being compared
 
     @property

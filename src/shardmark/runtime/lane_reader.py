@@ -1,4 +1,4 @@
-"""Reads one lane of a recipe in runs: it seeks to its cursor, fast-forwards, and keeps its totals."""
+"""Reads one lane of a recipe in turns: it seeks to its cursor, fast-forwards, and keeps its totals."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode
 from shardmark.pipeline.origins import source_and_pass, sum_credits
-from shardmark.runtime.jobs import Run, pickle_samples
+from shardmark.runtime.jobs import Turn, pickle_samples
 from shardmark.stages.token_counts import count_tokens
 
 _FORWARD_SAMPLES = 256  # at a time
@@ -29,7 +29,7 @@ class LaneReader:
     def __init__(self, root: AnyNode, lane: Lane, state: State, branches: Sequence[str]) -> None:
         cursor = state.cursors.get(lane.index) or LaneCursor()
         self._lane = replace(lane, done=dict(cursor.done))
-        self._run = state.run
+        self._turn_length = state.turn_length
         self._shift = state.shift
         self._count = cursor.count
         self._totals = cursor.totals
@@ -37,11 +37,11 @@ class LaneReader:
         self._samples = root.stream(self._lane, cursor.parse_bookmark())
         self._samples.expect(*cursor.beyond)
 
-    def read_run(self, start: int, collate: Collate | None, keeps_samples: bool) -> Run:
+    def read_turn(self, start: int, collate: Collate | None, keeps_samples: bool) -> Turn:
         lane = self._lane
         self._fast_forward(start)
-        block = self._take(self._run)
-        collate = collate if len(block) == self._run else None
+        block = self._take(self._turn_length)
+        collate = collate if len(block) == self._turn_length else None
         pickled = None
         if collate and keeps_samples:
             block = Block(lane.rows(block), block.tags, block.skips)
@@ -52,7 +52,7 @@ class LaneReader:
             bookmark = msgspec.to_builtins(bookmark)  # plain lists pickle several times faster
         cursor = LaneCursor(self._count, bookmark, self._totals, lane.weights.first_draws, self._done())
         notices = lane.context.take_notices()
-        return Run(
+        return Turn(
             lane.index, start, len(block), payload, bool(collate), block.tags, cursor, block.skips, notices, pickled
         )
 

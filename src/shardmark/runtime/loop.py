@@ -236,8 +236,8 @@ class Loop:
             adapter, moves = hooks.make_adapter(), progress.moves
             iteration = self._start(adapter)
         state = iteration.state
-        steps_per_turn = max(1, state.lanes * state.run // adapter.step_size(state))
-        publishes_every = 1 if may_give_other_rows(state.plan.tree) else steps_per_turn
+        steps_per_round = max(1, state.lanes * state.turn_length // adapter.step_size(state))
+        publishes_every = 1 if may_give_other_rows(state.plan.tree) else steps_per_round
         self._steps = _releasing_workers(adapter, iteration)
 
         is_first = True

@@ -53,7 +53,7 @@ class _Delivery(NamedTuple):
 class Progress:
     def __init__(self, endless: bool) -> None:
         self.endless = endless
-        self.state: State | None = None  # None until the lanes and the run length are fixed
+        self.state: State | None = None  # None until the lanes and the turn length are fixed
         self.finished: State | None = None  # the last whole epoch, until the next begins
         self.moves = 0  # tells a running loop that the state is no longer its own
         self.objects = Objects.BETWEEN_EPOCHS
@@ -84,7 +84,7 @@ class Progress:
         return self.state or fresh().at_start(self._first_epoch)
 
     def fix(self, fresh: Fresh) -> State:
-        """As ``current``, and from now on the lanes and the run length stay."""
+        """As ``current``, and from now on the lanes and the turn length stay."""
         self.state = self.current(fresh)
         return self.state
 

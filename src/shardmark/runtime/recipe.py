@@ -21,14 +21,14 @@ from shardmark.planning.planner import Cluster, Planner, is_unshuffled
 from shardmark.planning.spots import first_key
 from shardmark.planning.trials import unnoticed
 from shardmark.planning.weights import find_first_draws
-from shardmark.runtime.jobs import Job, Run
+from shardmark.runtime.jobs import Job, Turn
 from shardmark.runtime.lane_reader import Collate, LaneReader
 from shardmark.runtime.lookup import SourceLookup
 from shardmark.sources.source import Source
 
 
 class Recipe:
-    """Calling it with a job yields that job's runs. ``seed`` is that of the user's functions.
+    """Calling it with a job yields that job's turns. ``seed`` is that of the user's functions.
 
     ``described`` is the tree as the user built it. ``root`` is the one that runs, once a state has been prepared.
     """
@@ -52,9 +52,9 @@ class Recipe:
         has_sizes = all(source.has_sizes for source in sources)
         return is_unshuffled(root) and has_sizes and not all(source.reader.is_small() for source in sources)
 
-    def fresh(self, lanes: int, run: int, seeds: Seeds) -> State:
+    def fresh(self, lanes: int, turn_length: int, seeds: Seeds) -> State:
         date = datetime.date.today() if any(node.reads_date for _, node in self.described.nodes()) else None
-        state = State(plan=Plan(lanes, run, seeds, date=date), fingerprint=self.described.fingerprint())
+        state = State(plan=Plan(lanes, turn_length, seeds, date=date), fingerprint=self.described.fingerprint())
         state.fingerprint[""] = [*state.fingerprint[""], f"seed={seeds.loader}"]
         state.weights = self.described.mixture_weights()
         for name, node in self.described.nodes():
@@ -113,8 +113,8 @@ class Recipe:
             for stream in streams:
                 stream.load()
 
-    def __call__(self, job: Job) -> Generator[Run, None, None]:
-        """The runs of the job's lanes, in the order in which they will be needed."""
+    def __call__(self, job: Job) -> Generator[Turn, None, None]:
+        """The turns of the job's lanes, in the order in which they will be needed."""
         state = job.state
         self.prepare(state)  # a persistent worker may have begun with another
         collate = self._collate if job.collates else None
@@ -124,12 +124,12 @@ class Recipe:
             readers = {lane.index: LaneReader(self.root, lane, state, branches) for lane in self._lanes(state, context)}
             while due:
                 start, lane = heapq.heappop(due)
-                run = readers[lane].read_run(start, collate, job.keeps_samples)
-                if run.size == state.run:
-                    heapq.heappush(due, (run.stop, lane))
+                turn = readers[lane].read_turn(start, collate, job.keeps_samples)
+                if turn.size == state.turn_length:
+                    heapq.heappush(due, (turn.stop, lane))
                 else:
                     del readers[lane]
-                yield run
+                yield turn
 
     def _open_to_verify(self, state: State, lane: Lane) -> RowStream:
         cursor = state.cursors.get(lane.index) or LaneCursor()

@@ -27,11 +27,11 @@ from shardmark.sources.places import Files, PlaceReader, Unfinished
 from shardmark.sources.source import Source
 
 _PASS = 1 << 44  # the length of a pass, in ticks
-_TURN_ROWS = 1024
-_LEAST_UNSORTED_WINDOW = _TURN_ROWS // 2
+_INTERVAL_ROWS = 1024
+_LEAST_UNSORTED_WINDOW = _INTERVAL_ROWS // 2
 _FINE_ROWS = 32
 _MOST_SORTED_ROWS = 128  # in a block. A change of lanes goes back to the start of a block, so its rows may come again.
-_SMALL_TURN_BYTES = 1 << 20
+_SMALL_INTERVAL_BYTES = 1 << 20
 _MOST_OFFSETS = 12
 _NO_TIMES = np.zeros(0, np.int64)
 
@@ -43,15 +43,15 @@ class TimeCursor(Cursor, frozen=True):
 
 
 class ByTime(PlaceReader[TimeCursor]):
-    """A turn that has the size of the shuffle's window above it, or of a batch, need not be sorted."""
+    """An interval that has the size of the shuffle's window above it, or of a batch, need not be sorted."""
 
     cursor_type = TimeCursor
 
     def __init__(self, source: Source, plan: SourcePlan, number: int, leftovers: Files | None = None) -> None:
         super().__init__(source, plan, number, leftovers)
-        window = min(plan.consecutive.rows, _TURN_ROWS) if plan.consecutive else plan.window
+        window = min(plan.consecutive.rows, _INTERVAL_ROWS) if plan.consecutive else plan.window
         self._sorts = plan.is_fine or window < _LEAST_UNSORTED_WINDOW
-        self._turn_rows = _TURN_ROWS if self._sorts else window
+        self._interval_rows = _INTERVAL_ROWS if self._sorts else window
         self._block_rows = _FINE_ROWS if plan.is_fine else max(_FINE_ROWS, window or _MOST_SORTED_ROWS)
 
     def time_of(self, saved: object) -> float:
@@ -83,24 +83,26 @@ class ByTime(PlaceReader[TimeCursor]):
         return [place for place in timed if place.closes > cursor.time or place.number in cursor.overdue]
 
     def _blocks(self, merge: "_Merge", gauge: Gauge, done_before: float) -> Blocks[TimeCursor]:
-        while turn := merge.next_turn(self._turn_rows, may_be_short=self._sorts):
-            block, times = turn.rows()
+        while interval := merge.next_interval(self._interval_rows, may_be_short=self._sorts):
+            block, times = interval.rows()
             order, nbytes = None, 0
             if self._sorts and block.tags:
                 order, nbytes = np.argsort(times, kind="stable"), 0 if block.table is None else block.nbytes
                 times = times[order]
-                if nbytes <= _SMALL_TURN_BYTES:  # a larger turn is sorted a part at a time, and so never held twice
+                if (
+                    nbytes <= _SMALL_INTERVAL_BYTES
+                ):  # a larger interval is sorted a part at a time, and so never held twice
                     block, order = block.pick(order), None
-            start, after = 0, turn.start
-            while after < turn.stop:
+            start, after = 0, interval.start
+            while after < interval.stop:
                 before, stop = after, start + self._block_rows
-                after = int(times[stop - 1]) + 1 if self._sorts and stop < len(times) else turn.stop
-                stop = int(np.searchsorted(times, after)) if after < turn.stop else len(times)
+                after = int(times[stop - 1]) + 1 if self._sorts and stop < len(times) else interval.stop
+                stop = int(np.searchsorted(times, after)) if after < interval.stop else len(times)
                 part = block.cut(start, stop) if order is None else block.pick(order[start:stop], nbytes)
-                part = Block(part.data, part.tags, turn.skips(before, after), part.features)
+                part = Block(part.data, part.tags, interval.skips(before, after), part.features)
                 gauge.before = done_before + merge.share_of_data * min(1, before / _PASS)
                 gauge.after = done_before + merge.share_of_data * min(1, after / _PASS)
-                yield part, TimeCursor(after, turn.overdue(after), merge.offsets(after))
+                yield part, TimeCursor(after, interval.overdue(after), merge.offsets(after))
                 start = stop
 
 
@@ -183,7 +185,7 @@ class _OpenPlace:
         return taken
 
 
-class _Turn:
+class _Interval:
     """The rows and the skips of some places, from one time up to another."""
 
     def __init__(self, places: list[_OpenPlace], start: int, stop: int) -> None:
@@ -230,8 +232,8 @@ class _Merge:
         self._rows = 0  # loaded and not out
         self._start_up_to(cursor.time)
 
-    def next_turn(self, rows: int, may_be_short: bool) -> _Turn | None:
-        """So many rows, or the last ones. A short turn ends with a piece, so that large rows do not pile up."""
+    def next_interval(self, rows: int, may_be_short: bool) -> _Interval | None:
+        """So many rows, or the last ones. A short interval ends with a piece, so that large rows do not pile up."""
         stop = self._time_after(rows)
         while self._unread and (stop is None or self._unread[0][0] < stop):
             horizon, _, place = self._unread[0]
@@ -246,12 +248,12 @@ class _Merge:
         if stop is None:
             return None
         self._active.sort(key=lambda place: place.index)
-        turn = _Turn(self._active, self._time, stop)
+        interval = _Interval(self._active, self._time, stop)
         self._time = stop
         self._active = [each for each in self._active if each.loaded or each.skips or not each.is_read]
         self._rows = sum(len(times) for place in self._active for _, times in place.loaded)
-        self._prefetch(stop + 2 * (stop - turn.start))
-        return turn
+        self._prefetch(stop + 2 * (stop - interval.start))
+        return interval
 
     def offsets(self, time: int) -> tuple[tuple[int, Offset], ...]:
         """Those that save the most reading. A state has no room for all the places of little data."""
@@ -282,7 +284,7 @@ class _Merge:
             and not place.is_read
             and added * self._node.plan_of_reading.open_places < rows_wanted - self._rows
         ):
-            place.pieces.prefetch(is_urgent=True)  # this turn will need its next piece too
+            place.pieces.prefetch(is_urgent=True)  # this interval will need its next piece too
         if place.offsets:
             self._with_offsets[index] = place
         if not place.is_read:

@@ -39,7 +39,9 @@ class Concatenate(Interleave):
         return replace(needs, feeds_shuffle=False, feeds_samples=False, needs_file_order=False, needs_time=needs_time)
 
     def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> CombinationPlan:
-        return CombinationPlan(inputs, self.label, needs.run, bool(needs.shuffling), self._merges_by_time(needs))
+        return CombinationPlan(
+            inputs, self.label, needs.turn_length, bool(needs.shuffling), self._merges_by_time(needs)
+        )
 
     def following(self, plan: CombinationPlan, inputs: dict[str, AnyNode]) -> AnyNode:
         return MergeByTime(inputs, self.label) if plan.merges_by_time else super().following(plan, inputs)
@@ -48,7 +50,7 @@ class Concatenate(Interleave):
         if not self.planned.is_shuffled:
             return [next(name for name in self.sources if name not in draws.spent)] * DRAWS
         weights = {name: float(_count_bytes(node) or 1) for name, node in self.sources.items()}
-        order = LaneOrder(lane.index, lane.count, self.planned.run)
+        order = LaneOrder(lane.index, lane.count, self.planned.turn_length)
         return pick_by_weight(order, draws.count, [(0, [(0, weights)])], draws.spent)
 
     def _merges_by_time(self, needs: Needs) -> bool:

@@ -25,7 +25,7 @@ from shardmark.sources.source import Source
 
 _MOST_CHUNK_ROWS = 512
 _CHUNK_ROWS_A_MEMBER = 16
-_MOST_MEMBERS_FOR_RUNS = 64
+_MOST_MEMBERS_FOR_TURNS = 64
 _NOTABLE_REPEATS = 16
 
 
@@ -36,8 +36,8 @@ def count_members(plan: DealPlan, lane: int, lanes: int) -> int:
 
 def count_chunk_rows(plan: DealPlan, members: int) -> int:
     """A cursor points between two chunks. Small ones place it exactly, and large ones are quicker to pass over."""
-    if plan.run and members <= _MOST_MEMBERS_FOR_RUNS:
-        return plan.run
+    if plan.turn_length and members <= _MOST_MEMBERS_FOR_TURNS:
+        return plan.turn_length
     return min(_MOST_CHUNK_ROWS, _CHUNK_ROWS_A_MEMBER * max(4, members))
 
 
@@ -59,7 +59,7 @@ class _Chunk(NamedTuple):
 
 
 class DealOut(SingleInput[DealCursor]):
-    """A plan with a run length deals whole runs in turn. If each row is then one sample, the order is the teams'.
+    """A plan with a turn length deals whole turns. If each row is then one sample, the order is the teams'.
 
     Otherwise single rows are dealt, starting at a random lane in each round, so that no pattern falls to one lane.
     """
@@ -156,12 +156,12 @@ class DealOut(SingleInput[DealCursor]):
     def _next_rows(self, lane: Lane, start: int, size: int) -> NDArray[np.intp]:
         """The numbers of the lane's rows in the first chunk from row ``start`` on that has some."""
         members, member = count_members(self._plan, lane.index, lane.count), lane.index // self._plan.teams
-        if run := self._plan.run:
-            round_rows = members * run
-            into_run = (start - member * run) % round_rows
-            first = start if into_run < run else start + round_rows - into_run
+        if turn_length := self._plan.turn_length:
+            round_rows = members * turn_length
+            into_turn = (start - member * turn_length) % round_rows
+            first = start if into_turn < turn_length else start + round_rows - into_turn
             rows: NDArray[np.intp] = np.arange(first, first - first % size + size)
-            return np.extract(rows // run % members == member, rows)
+            return np.extract(rows // turn_length % members == member, rows)
         rounds = np.arange(start // members, (start + size) // members + 3)
         seed = (derive_seed("deal", lane.passes) + int(rounds[0]) * int(GOLDEN)) % 2**64
         shifts = (random_keys(len(rounds), seed) % np.uint64(members)).astype(np.intp)

@@ -68,7 +68,7 @@ class Interleave(Combination):
         return largest_divisor(needs.lanes, min(alike, rows[stopping] / _LEAST_DRAWN_ROWS))
 
     def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> CombinationPlan:
-        return CombinationPlan(inputs, self.label, needs.run, restarts_inputs=self._restarts, seed=self._seed)
+        return CombinationPlan(inputs, self.label, needs.turn_length, restarts_inputs=self._restarts, seed=self._seed)
 
     def fits(self, plan: NodePlan) -> bool:
         return isinstance(plan, CombinationPlan)
@@ -96,7 +96,7 @@ class Interleave(Combination):
     def picks(self, lane: Lane, draws: Draws) -> list[str]:
         """The inputs of the next block of draws."""
         if self.schedule:
-            order = LaneOrder(lane.index, lane.count, self.planned.run, seed=self.planned.seed)
+            order = LaneOrder(lane.index, lane.count, self.planned.turn_length, seed=self.planned.seed)
             return pick_by_weight(order, draws.count, [(0, self.schedule)], () if self._restarts else draws.spent)
         names = list(self.sources)
         return [names[draw % len(names)] for draw in range(draws.count, draws.count + DRAWS)]

@@ -52,7 +52,7 @@ class Mix(Combination):
         is_main = not needs.branch and not needs.is_sliced
         weights = (WeightChange(0, self.schedule),)
         return MixturePlan(
-            inputs, weights, needs.lanes, needs.run, self.by_tokens, can_retire, is_main, seed=self._seed
+            inputs, weights, needs.lanes, needs.turn_length, self.by_tokens, can_retire, is_main, seed=self._seed
         )
 
     def fits(self, plan: NodePlan) -> bool:
@@ -91,7 +91,7 @@ def schedules_of(plan: MixturePlan, lane: int, noted: Mapping[int, int]) -> Sche
 
 def picks_of(plan: MixturePlan, lane: int, first_draw: int, schedules: Schedules, retired: Sequence[str]) -> list[str]:
     """The inputs of a block of a lane's draws. A draw that has no input left gets an empty name."""
-    order = LaneOrder(lane, plan.lanes, plan.run, plan.drawn_before, plan.seed)
+    order = LaneOrder(lane, plan.lanes, plan.turn_length, plan.drawn_before, plan.seed)
     return pick_by_weight(order, first_draw, [(first, without_retired(each, retired)) for first, each in schedules])
 
 

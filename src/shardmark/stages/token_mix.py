@@ -71,7 +71,7 @@ class _TokenDraws:
     def _draw(self, shares: dict[str, float]) -> Block:
         name = max(shares, key=lambda name: self._owed.get(name, 0))
         if not self._owed:  # or all lanes would begin with the same input
-            order = LaneOrder(self._lane.index, self._lane.count, self._plan.run, seed=self._plan.seed)
+            order = LaneOrder(self._lane.index, self._lane.count, self._plan.turn_length, seed=self._plan.seed)
             name = pick_by_weight(order, self._draws.count, [(0, [(0, shares)])])[0]
         row = self._draws.stream(name).take(1)
         if not row.tags:

@@ -41,7 +41,7 @@ _backoff = tenacity.wait_random_exponential(multiplier=0.05, max=30)
 
 
 class Notice(NamedTuple):
-    """What a thread that reads has to tell the user. It travels to the loader with the next run of samples."""
+    """What a thread that reads has to tell the user. It travels to the loader with the next turn of samples."""
 
     warning: str = ""
     retries: int = 0

@@ -39,7 +39,7 @@ def migrate(state: State, fresh: State, planner: Planner) -> list[Level] | None:
     levels = [level for top in tops for level in _levels_at_sources(top, notes)]
 
     state.findings = {}
-    state.plan = Plan(state.lanes, state.run, state.plan.seeds, began_in_order_1=True)
+    state.plan = Plan(state.lanes, state.turn_length, state.plan.seeds, began_in_order_1=True)
     return [_with_bound_for_exclusions(level, fresh) for level in levels]
 
 
@@ -88,7 +88,7 @@ def _count_draws(interleave: CombinationPlan, spot: Spot, draws: int) -> Counter
     if schedule is None:
         return Counter({name: len(range(turn, draws, len(names))) for turn, name in enumerate(names)})
     drawn: Counter[str] = Counter()
-    order = LaneOrder(spot.number, spot.lanes, interleave.run)
+    order = LaneOrder(spot.number, spot.lanes, interleave.turn_length)
     for first in range(0, draws, DRAWS):
         drawn.update(pick_by_weight(order, first, [(0, schedule)], ()))
     return drawn

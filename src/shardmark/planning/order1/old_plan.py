@@ -41,7 +41,7 @@ class OrderOnePlan:
         shuffling = chain.bottom.shuffling
         inputs = {inner: self._branch(branch_name(name, inner), shuffling) for inner in self._input_names(name)}
         bottom = self._combination(name, lines, inputs, chain) if inputs else self._source(name, lines, shuffling)
-        return stack_chain(bottom, chain, self.old.run)
+        return stack_chain(bottom, chain, self.old.turn_length)
 
     def _chain(self, name: str, lines: list[str], shuffling_above: Shuffling | None) -> Chain:
         """Only a state that was saved after a change says itself which nodes ran."""
@@ -72,13 +72,13 @@ class OrderOnePlan:
     def _combination(self, name: str, lines: list[str], inputs: dict[str, NodePlan], chain: Chain) -> NodePlan:
         label, old = lines[0], self.old
         if not label.startswith("mix"):
-            return CombinationPlan(inputs, label, old.run, restarts_inputs=label.startswith("all_exhausted("))
+            return CombinationPlan(inputs, label, old.turn_length, restarts_inputs=label.startswith("all_exhausted("))
         if not name:
             require(old.eras, "its weights do not fit the recipe")
             return mixture_of(self.state, old, inputs, chain)
         weights = (WeightChange(0, _schedule_in(lines[-1].removeprefix("weights "))),)
         can_retire = any("repeat(None)" not in self.state.fingerprint[branch_name(name, inner)] for inner in inputs)
-        return MixturePlan(inputs, weights, old.lanes, old.run, label != "mix", can_retire, is_main=False)
+        return MixturePlan(inputs, weights, old.lanes, old.turn_length, label != "mix", can_retire, is_main=False)
 
 
 def weights_of(interleave: CombinationPlan) -> Schedule | None:

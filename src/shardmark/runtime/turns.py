@@ -1,4 +1,4 @@
-"""The receiving end of lanes. Runs wait here until they are delivered, and only then do their cursors count."""
+"""The receiving end of lanes. Turns wait here until they are delivered, and only then do their cursors count."""
 
 import logging
 import math
@@ -14,16 +14,16 @@ from shardmark.order.sequence import Piece
 from shardmark.pipeline import checks
 from shardmark.pipeline.lane import FaultPolicy
 from shardmark.planning.weights import needs_cursors_of_teams
-from shardmark.runtime.jobs import Executor, InlineExecutor, Job, Run
+from shardmark.runtime.jobs import Executor, InlineExecutor, Job, Turn
 from shardmark.runtime.notices import Reports
 
 log = logging.getLogger("shardmark")
 
 
-class RunBuffer:
-    """Starts the lanes of ``counts``, each at the run that holds that sample.
+class TurnBuffer:
+    """Starts the lanes of ``counts``, each at the turn that holds that sample.
 
-    If it ``collates``, whole runs arrive as batches. ``may_share_out`` says that their samples may be needed after all.
+    If it ``collates``, whole turns arrive as batches. ``may_share_out`` says that their samples may still be needed.
     """
 
     def __init__(
@@ -42,16 +42,16 @@ class RunBuffer:
         # Without workers nothing is gained by collating before it is known where the samples go.
         self._collates = collates and not (may_share_out and isinstance(executor, InlineExecutor))
         self._keeps_samples = may_share_out
-        self._received = state.copy()  # with the cursors of the runs received, from which a new worker would go on
+        self._received = state.copy()  # with the cursors of the turns received, from which a new worker would go on
         self._delivered = dict(state.cursors)
-        self._run = state.run
+        self._turn_length = state.turn_length
         self._worker_of = {lane: number % executor.count for number, lane in enumerate(counts)}
-        self._next_start = {  # of each lane that has runs to come
-            lane: count - count % state.run for lane, count in counts.items() if count != state.ends.get(lane)
+        self._next_start = {  # of each lane that has turns to come
+            lane: count - count % state.turn_length for lane, count in counts.items() if count != state.ends.get(lane)
         }
-        self._waiting: dict[tuple[int, int], Run] = {}
+        self._waiting: dict[tuple[int, int], Turn] = {}
         self._faults = Counter({name: totals.faults for name, totals in state.totals().items()})
-        self.signatures: list[str | None] | None = None  # of the runs that are let go of, if it is set to a list
+        self.signatures: list[str | None] | None = None  # of the turns that are let go of, if it is set to a list
         self._generated: dict[Hashable, str] = {}
         self._submit_jobs()
 
@@ -64,12 +64,12 @@ class RunBuffer:
 
     @property
     def last_cursors(self) -> dict[int, LaneCursor]:
-        """Of the runs received, whether or not they were delivered."""
+        """Of the turns received, whether or not they were delivered."""
         return self._received.cursors
 
-    def get(self, lane: int, sample: int) -> Run:
-        """The run in which a sample is, or would be if the lane went on."""
-        key = lane, sample - sample % self._run
+    def get(self, lane: int, sample: int) -> Turn:
+        """The turn in which a sample is, or would be if the lane went on."""
+        key = lane, sample - sample % self._turn_length
         while key not in self._waiting:
             if lane not in self._next_start:
                 raise _ends_early(lane, sample)
@@ -77,39 +77,39 @@ class RunBuffer:
         return self._waiting[key]
 
     def release(self, pieces: Iterable[Piece]) -> dict[int, LaneCursor]:
-        """Let go of the runs that these pieces complete, and return the lanes' cursors after the pieces."""
+        """Let go of the turns that these pieces complete, and return the lanes' cursors after the pieces."""
         cursors = {}
         for piece in pieces:
             if piece.lane in self._worker_of:
-                run = self.get(piece.lane, piece.start)
-                cursor = self._close(run) if piece.stop == run.stop else self._within(run, piece)
+                turn = self.get(piece.lane, piece.start)
+                cursor = self._close(turn) if piece.stop == turn.stop else self._within(turn, piece)
                 cursors[piece.lane] = self._delivered[piece.lane] = cursor
         return cursors
 
-    def holding(self, piece: Piece) -> Run:
-        """The run with all of a piece's samples."""
-        run = self.get(piece.lane, piece.start)
-        if piece.stop > run.stop:
+    def holding(self, piece: Piece) -> Turn:
+        """The turn with all of a piece's samples."""
+        turn = self.get(piece.lane, piece.start)
+        if piece.stop > turn.stop:
             raise _ends_early(piece.lane, piece.stop)
-        return run
+        return turn
 
     def delivered_cursor(self, lane: int) -> LaneCursor:
         """One that lies in front of all the lane's samples that are still to be delivered."""
         return self._delivered.get(lane) or LaneCursor()
 
     def forget_before(self, piece: Piece) -> None:
-        """For a lane whose runs are another rank's to count."""
-        self._waiting = {key: run for key, run in self._waiting.items() if run.stop > piece.start}
+        """For a lane whose turns are another rank's to count."""
+        self._waiting = {key: turn for key, turn in self._waiting.items() if turn.stop > piece.start}
 
     def finish(self, lanes: Iterable[int]) -> dict[int, LaneCursor]:
         """At the end of the order: the last cursors, which count what was skipped after a lane's last sample."""
         for lane in lanes:
             while lane in self._next_start:
                 self._receive(self._worker_of[lane])
-        return {run.lane: self._close(run) for run in list(self._waiting.values()) if not run.size}
+        return {turn.lane: self._close(turn) for turn in list(self._waiting.values()) if not turn.size}
 
     def go_on_with(self, findings: dict[str, list[int]]) -> None:
-        """For readers that have stopped after their first runs, until those have been compared."""
+        """For readers that have stopped after their first turns, until those have been compared."""
         self._received.findings = dict(findings)
         self._submit_jobs()
 
@@ -129,39 +129,39 @@ class RunBuffer:
         return [Job(state, starts, self._collates, self._keeps_samples)]
 
     def _receive(self, worker: int) -> None:
-        run: Run = self._executor.receive(worker, partial(self._unfinished, worker))
-        self._waiting[run.lane, run.start] = run
-        self._received.cursors[run.lane] = run.cursor
-        if run.size == self._run:
-            self._next_start[run.lane] = run.stop
+        turn: Turn = self._executor.receive(worker, partial(self._unfinished, worker))
+        self._waiting[turn.lane, turn.start] = turn
+        self._received.cursors[turn.lane] = turn.cursor
+        if turn.size == self._turn_length:
+            self._next_start[turn.lane] = turn.stop
         else:
-            del self._next_start[run.lane]
-        self._reports.note(run.notices)
-        for rows, signature in (notice.generated for notice in run.notices if notice.generated):
+            del self._next_start[turn.lane]
+        self._reports.note(turn.notices)
+        for rows, signature in (notice.generated for notice in turn.notices if notice.generated):
             if self._generated.setdefault(rows, signature) != signature:
                 raise DataError(
                     "A generator gives other rows in each worker, so the workers cannot share them out. Seed it, or "
                     "let it draw from the global random generators, or use at most one worker."
                 )
 
-    def _within(self, run: Run, piece: Piece) -> LaneCursor:
-        """No bookmark points into a run. So the cursor in front of it gets a check of the samples that are out."""
-        cursor = self.delivered_cursor(run.lane)
+    def _within(self, turn: Turn, piece: Piece) -> LaneCursor:
+        """No bookmark points into a turn. So the cursor in front of it gets a check of the samples that are out."""
+        cursor = self.delivered_cursor(turn.lane)
         samples, check = cursor.beyond
         if cursor.count + samples != piece.start:  # after a seek, or from an old cursor of another rank
             return cursor
-        tags = run.tags[piece.start - run.start : piece.stop - run.start]
+        tags = turn.tags[piece.start - turn.start : piece.stop - turn.start]
         return replace(cursor, beyond=(samples + len(tags), checks.add(check, checks.of_rows(tags))))
 
-    def _close(self, run: Run) -> LaneCursor:
-        for skip in (each for each in run.skips if not each.tokens):
+    def _close(self, turn: Turn) -> LaneCursor:
+        for skip in (each for each in turn.skips if not each.tokens):
             log.warning("Skipped %s", skip.message)
             self._faults[skip.source] += 1
             self._policies[skip.source].check_count(self._faults[skip.source], skip)
-        del self._waiting[run.lane, run.start]
+        del self._waiting[turn.lane, turn.start]
         if self.signatures is not None:
-            self.signatures.append(run.signature)
-        return run.cursor
+            self.signatures.append(turn.signature)
+        return turn.cursor
 
 
 def _ends_early(lane: int, samples: int) -> StateMismatchError:
