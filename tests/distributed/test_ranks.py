@@ -201,7 +201,7 @@ def test_ranks_that_disagree_all_say_so(tmp_path, difference):
         source = source.shuffle(seed=rank).repeat(None) if difference == "endless" else source
         loader = StatefulDataLoader(source, 4, seed=rank * (difference == "seed"))
         loader.skip(rank * (difference == "position"))
-        with pytest.raises(StateMismatchError, match=r"ranks disagree: rank \d has .*, rank \d has"):
+        with pytest.raises(StateMismatchError, match=r"ranks disagree: (rank \d has .*, where|only) rank \d has"):
             take(loader, 1)
 
     on_ranks(2, run)

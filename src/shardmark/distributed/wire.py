@@ -1,7 +1,7 @@
 """How batches travel between a rank and its own workers. They are pickled, as states and other ranks' never are."""
 
-import io
 import pickle
+from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -34,8 +34,23 @@ class _ByValue(_TensorsAsBytes, cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def dumps(value: Any) -> bytes:
+    return b"".join(dump_in_parts(value))
+
+
+def dump_in_parts(value: Any) -> list[bytes]:
+    """Large bytes among the values, such as images, become parts without being copied."""
     try:
-        _ByName(buffer := io.BytesIO(), 5).dump(value)
+        return _parts(_ByName, value)
     except (pickle.PicklingError, AttributeError):  # a class that was defined in a function or a notebook
-        _ByValue(buffer := io.BytesIO(), 5).dump(value)
-    return buffer.getvalue()
+        return _parts(_ByValue, value)
+
+
+def _parts(pickler: type[pickle.Pickler], value: Any) -> list[bytes]:
+    parts: list[bytes] = []
+    # The memory of an array is copied, since the user's code may fill it again before it is sent.
+    pickler(SimpleNamespace(write=lambda part: parts.append(_as_bytes(part))), 5).dump(value)
+    return parts
+
+
+def _as_bytes(part: Any) -> bytes:
+    return bytes(part.raw() if isinstance(part, pickle.PickleBuffer) else part)

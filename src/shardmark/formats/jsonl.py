@@ -59,6 +59,7 @@ class JsonLinesReader(Reader):
     """
 
     kind = "json"
+    gains_from_threads = False
 
     def __init__(self, stream: StreamFiles) -> None:
         super().__init__(stream.listing, stream.policy)
@@ -192,9 +193,12 @@ class JsonLinesReader(Reader):
         size = max(1, estimate_size(file, sample))
         del sample  # or each open place would hold it
         raw.seek(0)  # within the first request, which is still held
+        chunks = lines.read_compressed(file, raw, is_fine=not self.is_small())
+        if file.codec == "zstd" and not file.protocol and not self.is_small():
+            chunks = lines.several_at_a_time(chunks, reading.lane.context.streams)
         done = begin = row = 0
         try:
-            for found in lines.read_compressed(file, raw, is_fine=not self.is_small()):
+            for found in chunks:
                 nbytes = sum(map(len, found))
                 done += nbytes
                 end = max(begin + 1, done * FULL // size)

@@ -2,6 +2,7 @@
 
 import io
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import BinaryIO
@@ -12,11 +13,12 @@ from shardmark.errors import DataError, summary
 from shardmark.order.sizes import SIZES
 from shardmark.storage import compression
 from shardmark.storage.compression import CODECS, CORRUPT_STREAM, LineTooLong
-from shardmark.storage.fetch import REQUEST_BYTES, read_range
+from shardmark.storage.fetch import REQUEST_BYTES, OpenStreams, read_range
 from shardmark.storage.files import File
 from shardmark.storage.retry import Retrier
 
 CHUNK_LINES = 2048
+_MOST_CHUNKS_AT_A_TIME = 4
 _STEP_BYTES = 128 << 10  # are decompressed at a time, so at most this much is lost in front of a fault
 
 
@@ -82,6 +84,25 @@ def read_compressed(file: File, raw: BinaryIO, is_fine: bool) -> Iterator[Lines]
         raise DataError(str(error), file.name, rows) from None
     except CORRUPT_STREAM as error:
         raise DataError(f"the {file.codec} stream is truncated or corrupt: {summary(error)}", file.name, rows) from None
+
+
+def several_at_a_time(chunks: Iterator[Lines], streams: OpenStreams) -> Iterator[Lines]:
+    """The same chunks, of which a few are made in one go, as far as the memory that the streams share allows.
+
+    zstd copies from its last 2 MB of output. Those leave the processor's cache while other files are read, and it
+    then takes twice as long.
+    """
+    made: deque[Lines] = deque()
+    try:
+        for number, chunk in enumerate(chunks):
+            made.append(chunk)
+            if len(made) >= min(number, _MOST_CHUNKS_AT_A_TIME, streams.share // SIZES.stream_piece):
+                while made:
+                    yield made.popleft()
+    except DataError:
+        yield from made
+        raise
+    yield from made
 
 
 def _whole_lines(file: File, raw: BinaryIO, pending: "_PendingLines", step_bytes: int) -> Iterator[Lines]:

@@ -25,7 +25,7 @@ class TarReader(ByteRangeReader):
     """A resume seeks in a plain shard. A compressed one is decompressed from its top, but not decoded again."""
 
     kind = "webdataset"
-    decodes = False
+    gains_from_threads = False
 
     @classmethod
     def create(cls, stream: StreamFiles) -> "TarReader | None":

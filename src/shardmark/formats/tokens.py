@@ -58,7 +58,7 @@ class TokenReader(Reader):
     """``beside`` has, for each file, those that belong to it by their endings. ``Bounds`` are tokens."""
 
     kind = "tokens"
-    decodes = False
+    gains_from_threads = False
     tokens: Tokens
 
     def __init__(

@@ -91,7 +91,9 @@ class Block:
         if start == 0 and stop >= len(self.tags):
             return self
         skips = () if start else self.skips
-        return Block(self.data[start:stop], self.tags[start:stop], skips, self.features, self.decode)
+        tags = self.tags[start:stop]
+        data = self.data[start:stop] if isinstance(self.data, list) else _slice(self.data, start, len(tags))
+        return Block(data, tags, skips, self.features, self.decode)
 
     def pick(self, indices: NDArray[np.intp], nbytes: int | None = None) -> "Block":
         """These rows in this order, with all the skips. Whoever picks again and again can pass ``nbytes``."""
@@ -129,6 +131,10 @@ def join(blocks: Sequence[Block]) -> Block:
     except pa.ArrowInvalid:
         table = pa.concat_tables(parts, promote_options="permissive")
     return Block(table, tags, skips, first.features, first.decode)
+
+
+def _slice(table: pa.Table, start: int, rows: int) -> pa.Table:
+    return table.slice(start if rows else 0, rows)  # which takes half as long as square brackets
 
 
 def _size_in_memory(value: Any) -> int:

@@ -5,19 +5,20 @@ A context is made after any fork and closed when its iteration ends, so its lock
 
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from shardmark.pipeline.origins import OriginLookup
-from shardmark.pipeline.read_ahead import ReadAheadPool
+from shardmark.pipeline.read_ahead import REMOTE_THREADS, Cost, ReadAhead, ReadAheadPool
 from shardmark.storage.fetch import OpenStreams
 from shardmark.storage.retry import Notice, Retrier
 
 T = TypeVar("T")
 
 READ_AHEAD_BYTES = 10 << 20
-HELD_REQUEST_BYTES = 8 << 20
+HELD_REQUEST_BYTES = 12 << 20
 """Both are for each lane of a process, so that a rank needs the same with any number of workers."""
 
 
@@ -26,7 +27,8 @@ class ProcessContext:
         self.lanes = lanes  # those that this process reads
         self.origins = origins
         self.pool = ReadAheadPool(READ_AHEAD_BYTES * max(1, len(lanes)))
-        self.streams = OpenStreams(HELD_REQUEST_BYTES * max(1, len(lanes)))
+        self._requests = ReadAheadPool(HELD_REQUEST_BYTES * max(1, len(lanes)))
+        self.streams = OpenStreams(HELD_REQUEST_BYTES * max(1, len(lanes)), partial(_fetch_ahead, self._requests))
         self.tiny_files: dict[str, bytes] = {}  # by URL, those of tiny sources that are read again and again
         self._closed = threading.Event()
         self._notices: deque[Notice] = deque()
@@ -51,3 +53,8 @@ class ProcessContext:
     def close(self) -> None:
         self._closed.set()
         self.pool.close()
+        self._requests.close()
+
+
+def _fetch_ahead(pool: ReadAheadPool, request: Iterator[bytes], nbytes: int) -> Iterator[bytes]:
+    return ReadAhead(request, pool, Cost(REMOTE_THREADS, nbytes))

@@ -12,6 +12,7 @@ from shardmark import timing
 
 T = TypeVar("T")
 
+REMOTE_THREADS = 32
 _JOIN_SECONDS = 2
 
 
@@ -126,7 +127,7 @@ class ReadAhead(Generic[T]):
         self.prefetch()
 
     def prefetch(self, is_urgent: bool = False) -> None:
-        if self._next is None:
+        if self._next is None and self._cost.threads:
             self._next = self._pool.submit(self._items, self._cost, is_urgent)
 
     def __iter__(self) -> "ReadAhead[T]":

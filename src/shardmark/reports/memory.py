@@ -19,7 +19,7 @@ from shardmark.runtime.recipe import Recipe
 from shardmark.sources.source import Source
 
 _PROCESS_BYTES = 40 << 20  # for threads, and the libraries' own buffers
-_FETCHING_BYTES = 24 << 20  # for each lane: the requests that are held, and the answers on their way
+_FETCHING_BYTES = 32 << 20  # for each lane: the requests that are held, and the answers on their way
 _ALLOCATOR_FACTOR = 1.25
 _MOST_EXPANSION = 16  # that is expected of a compressed file
 _SAMPLED_RANKS = 67  # a prime, so that the sample follows no pattern of the lanes

@@ -65,10 +65,11 @@ def _from_columns(block: Block) -> dict[str, Any] | None:
     table = block.table
     if table is None:
         return packed_batch(block) if block.decode else _from_plain_rows(block.data)
-    if block.decode or any(column.null_count for column in table.columns):
+    columns = table.columns
+    if block.decode or any(column.null_count for column in columns):
         return None
     try:
-        return dict(zip(table.column_names, map(_collate_column, table.columns)))
+        return dict(zip(table.column_names, map(_collate_column, columns)))
     except UnicodeDecodeError:  # the rows will say which one it is
         return None
 

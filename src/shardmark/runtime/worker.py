@@ -10,6 +10,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -18,7 +19,7 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from shardmark import timing
-from shardmark.distributed.wire import dumps
+from shardmark.distributed.wire import dump_in_parts
 from shardmark.pipeline.global_generators import reseed
 from shardmark.pipeline.origins import CurrentRow
 from shardmark.pipeline.seeding import GlobalGenerators
@@ -70,11 +71,11 @@ def main(index: int, setup: WorkerSetup, channel: socket.socket, current_row: to
             for message in _messages(setup.work(job), clock):
                 outbox.put(message)
     except Exception as error:
-        outbox.put(dumps((Failure(error), {})))
+        outbox.put(dump_in_parts((Failure(error), {})))
         threading.Event().wait()  # until the loader has read it
 
 
-def _messages(results: Iterator[Any], clock: timing.Clock) -> Iterator[bytes]:
+def _messages(results: Iterator[Any], clock: timing.Clock) -> Iterator[list[bytes]]:
     """Each result, with the time that the steps have taken since the last one that told it."""
     while True:
         with clock.running(timing.OTHER):
@@ -84,7 +85,7 @@ def _messages(results: Iterator[Any], clock: timing.Clock) -> Iterator[bytes]:
             seconds = {}
             if sum(clock.seconds.values()) > _UNTOLD_SECONDS:
                 seconds, clock.seconds = clock.seconds, {}
-            message = dumps((result, seconds))
+            message = dump_in_parts((result, seconds))
         yield message
 
 
@@ -119,16 +120,16 @@ class _Outbox:
     def __init__(self, channel: socket.socket, prefetch_factor: int) -> None:
         self._channel = channel
         self._prefetch_factor = prefetch_factor
-        self._messages: list[bytes] = []
+        self._messages: list[list[bytes]] = []
         self._unsent = self._unsent_bytes = 0
         self._changed = threading.Condition()
         threading.Thread(target=self._send, daemon=True).start()
 
-    def put(self, message: bytes) -> None:
+    def put(self, message: list[bytes]) -> None:
         with self._changed:
             self._messages.append(message)
             self._unsent += 1
-            self._unsent_bytes += len(message)
+            self._unsent_bytes += sum(map(len, message))
             self._changed.notify()
             self._changed.wait_for(self._has_room)
 
@@ -140,7 +141,7 @@ class _Outbox:
             with self._changed:
                 messages = self._changed.wait_for(lambda: self._messages)
                 self._messages = []
-            data = b"".join(messages)
+            data = b"".join(chain.from_iterable(messages))
             try:
                 self._channel.sendall(data)
             except OSError:

@@ -6,7 +6,7 @@ of a piece lie evenly over its part. The lane's stream is its rows by time, so a
 
 import heapq
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -155,13 +155,17 @@ class _OpenPlace:
         self.prefetch_at: int | None = None
         self.offsets: list[tuple[int, Offset]] = []  # each with the time from which on reading may begin there
 
-    def load(self, since: int) -> int:
-        """Load the next piece, less what lies before a time. Returns how many rows that adds."""
+    def load(self, since: int, own_rows: Callable[[FilePiece], FilePiece]) -> int:
+        """Load the next piece, less what lies before a time. Returns how many rows that adds.
+
+        Its rows are parsed only here. A thread would need the interpreter's lock for that, and so gain nothing.
+        """
         assert self.pieces
         piece = next(self.pieces, None)
         if piece is None:
             self.is_read = True
             return 0
+        piece = own_rows(piece)
         start, self.horizon = self.timed.stretch_of(piece)
         self.prefetch_at = (start + self.horizon) // 2
         if piece.after != FILE_START:
@@ -277,7 +281,7 @@ class _Merge:
         self._start_up_to(place.opens)
         if place.prefetch_at is None and place not in self._active:
             self._active.append(place)
-        added = place.load(self._time)
+        added = place.load(self._time, partial(self._node.own_rows, self._lane, self._places[index]))
         self._rows += added
         if (
             place.pieces
@@ -294,7 +298,7 @@ class _Merge:
         while self._unstarted and self._unstarted[0].opens <= time:
             place = self._unstarted.popleft()
             start, offset = place.timed.piece_at(self._time), place.offsets[0][1] if place.offsets else FILE_START
-            pieces = self._node.read_place(self._lane, self._layout, self._places[place.index], offset, start)
+            pieces = self._node.pieces_of(self._lane, self._layout, self._places[place.index], offset, start)
             place.pieces = self._node.source.read_ahead(self._lane, pieces)
 
     def _prefetch(self, soon: int) -> None:

@@ -124,11 +124,13 @@ class PlaceReader(Node[C]):
     def read_place(
         self, lane: Lane, layout: Layout | None, place: Place, offset: Offset, start: int
     ) -> Iterator[FilePiece]:
-        """The lane's own rows, from the piece that holds ``start`` on.
+        """The lane's own rows, from the piece that holds ``start`` on."""
+        return map(partial(self.own_rows, lane, place), self.pieces_of(lane, layout, place, offset, start))
 
-        The pieces are already parsed and shuffled, so ``rows`` is exact, and all faults are among their ``skips``.
-        Given the layout, the lanes of a process that share the place read it once.
-        """
+    def pieces_of(
+        self, lane: Lane, layout: Layout | None, place: Place, offset: Offset, start: int
+    ) -> Iterator[FilePiece]:
+        """The same before ``own_rows``. Given the layout, the lanes of a process that share a place read it once."""
         if self.files.is_excluded(place.span.file):
             return iter(())
         pieces_from = partial(self.files.pieces, replace(lane, source=self._number), place.span, offset)
@@ -139,7 +141,7 @@ class PlaceReader(Node[C]):
             key = id(self), lane.scope, lane.key, place.number
             tee: Tee[FilePiece] = lane.context.share(key, lambda: Tee(layout.count_sharers(place, list(shares))))
             pieces = _through(TeeReader(tee, start, partial(pieces_from, start)), pieces_from, start)
-        return map(partial(self._load, lane, place), pieces)
+        return pieces
 
     def _balance(self) -> Balance:
         plan, consecutive = self.plan_of_reading, self.plan_of_reading.consecutive
@@ -151,7 +153,8 @@ class PlaceReader(Node[C]):
         densities = [plan.densities[self.files.file_in_source(file)] for file in files]
         return Balance(tolerance, densities, plan.shares_within_ranks, consecutive.least_place if consecutive else 0)
 
-    def _load(self, lane: Lane, place: Place, piece: FilePiece) -> FilePiece:
+    def own_rows(self, lane: Lane, place: Place, piece: FilePiece) -> FilePiece:
+        """Parsed and shuffled, so ``rows`` is exact, and all faults are among the ``skips``."""
         plan = self.plan_of_reading
         if plan.consecutive:
             block = self._consecutive_rows(lane, place, piece, plan.consecutive.rows)

@@ -18,7 +18,7 @@ from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane, all_columns
 from shardmark.pipeline.needs import Counting
 from shardmark.pipeline.node import Blocks, Node
-from shardmark.pipeline.read_ahead import Cost, ReadAhead
+from shardmark.pipeline.read_ahead import REMOTE_THREADS, Cost, ReadAhead
 from shardmark.pipeline.tokens import Tokens
 from shardmark.sources.holdout import Holdout, Selection
 from shardmark.sources.numbering import RowNumbers
@@ -26,7 +26,6 @@ from shardmark.storage.files import describe_files
 
 T = TypeVar("T")
 
-_REMOTE_THREADS = 32
 _LOCAL_THREADS = 2
 
 ReadersOfFiles = Callable[[Sequence[int]], Readers]
@@ -291,7 +290,9 @@ class Source(Node[object]):
         return self.reader.measure_row(reading)
 
     def read_ahead(self, lane: Lane, items: Iterator[T]) -> ReadAhead[T]:
-        threads = _REMOTE_THREADS if self.reader.listing.is_remote else _LOCAL_THREADS * self.reader.decodes
+        """The pieces of a small local source are too quickly read to be worth a thread."""
+        threads = _LOCAL_THREADS if self.reader.gains_from_threads and not self.is_small else 0
+        threads = REMOTE_THREADS if self.reader.listing.is_remote else threads
         return ReadAhead(items, lane.context.pool, Cost(threads, self.footprint.piece_bytes))
 
     def _weigh(self, file: int, size: int, bounds: Bounds) -> int:

@@ -4,7 +4,8 @@ Lane ``i`` belongs to team ``i % teams``. Each process that has a lane of a team
 where lanes by themselves would be no fair samples, would each lose a remainder, or would give other rows than datasets.
 """
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -58,6 +59,15 @@ class _Chunk(NamedTuple):
     done: dict[str, float]
 
 
+class _TeamsHere(list[int]):
+    """The teams of a process's lanes. There may be thousands of those, so they share one such list."""
+
+    def __init__(self, lanes: Sequence[int], teams: int) -> None:
+        self.lanes = lanes  # which keeps their id, under which this is shared, from being used again
+        self.members = Counter(index % teams for index in lanes)
+        super().__init__(self.members)
+
+
 class DealOut(SingleInput[DealCursor]):
     """A plan with a turn length deals whole turns. If each row is then one sample, the order is the teams'.
 
@@ -102,13 +112,10 @@ class DealOut(SingleInput[DealCursor]):
     def open(self, lane: Lane, cursor: DealCursor | None) -> Blocks[DealCursor]:
         cursor = cursor or DealCursor(START, 0)
         teams = self._plan.teams
-        neighbours = list(dict.fromkeys(index % teams for index in lane.neighbours))
-        team = replace(lane, index=lane.index % teams, count=teams, neighbours=neighbours, done={})
-
-        def make_tee() -> Tee[_Chunk]:
-            return Tee(sum(index % teams == team.index for index in lane.neighbours))
-
-        tee = lane.context.share((id(self), lane.scope, lane.key, team.index), make_tee)
+        here = lane.context.share((id(lane.neighbours), teams), partial(_TeamsHere, lane.neighbours, teams))
+        team = replace(lane, index=lane.index % teams, count=teams, neighbours=here, done={})
+        key = id(self), lane.scope, lane.key, team.index
+        tee: Tee[_Chunk] = lane.context.share(key, partial(Tee, here.members[team.index]))
         size = count_chunk_rows(self._plan, count_members(self._plan, lane.index, lane.count))
         open_at = partial(self._chunks, team, size)
         return self._blocks(lane, size, open_at, TeeReader(tee, cursor.chunk, partial(open_at, cursor)), cursor)

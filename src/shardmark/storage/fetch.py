@@ -4,7 +4,7 @@ The file's size is known, so a short answer is a fault to retry and never the en
 """
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -77,10 +77,18 @@ class _Download:
         return data
 
 
-class OpenStreams:
-    """The files that a process reads front to back. Each holds its last request, so they share some memory."""
+FetchAhead = Callable[[Iterator[bytes], int], Iterator[bytes]]
+"""Starts to make the first item of an iterator in the background, given about how large that is."""
 
-    def __init__(self, nbytes: int = REQUEST_BYTES) -> None:
+
+class OpenStreams:
+    """The files that a process reads front to back. Each holds its last request, so they share some memory.
+
+    With ``fetch_ahead``, a remote file's next request is under way while the last one is still being read.
+    """
+
+    def __init__(self, nbytes: int = REQUEST_BYTES, fetch_ahead: FetchAhead | None = None) -> None:
+        self.fetch_ahead = fetch_ahead
         self._nbytes = nbytes
         self._open: WeakSet[RangedFile] = WeakSet()
 
@@ -90,12 +98,16 @@ class OpenStreams:
         self._open.add(raw)
         return io.BufferedReader(raw, 1 << 16)
 
+    @property
+    def share(self) -> int:
+        """The bytes that each open file may hold."""
+        return self._nbytes // max(1, len(self._open))
+
     def request_bytes(self, file: File, in_a_row: int) -> int:
         """Requests grow while a file is read without a seek, so that a short look stays cheap."""
         if not in_a_row:
             return FIRST_REQUEST_BYTES
-        share = min(REQUEST_BYTES, in_a_row, self._nbytes // len(self._open)) if file.protocol else 0
-        return max(_LEAST_REQUEST_BYTES, share)
+        return max(_LEAST_REQUEST_BYTES, min(REQUEST_BYTES, in_a_row, self.share) if file.protocol else 0)
 
 
 class _Held(NamedTuple):
@@ -114,6 +126,8 @@ class RangedFile(io.RawIOBase):
         self._held: list[_Held] = []
         self._download: _Download | None = None
         self._download_start = 0
+        self._next_start = 0  # of the request after the one that is held
+        self._next_request: Iterator[bytes] | None = None  # once that is under way
 
     def hold(self, ranges: list[tuple[int, int]]) -> None:
         """Fetch these ranges, a request each, for the reads to come. Those held before are let go."""
@@ -126,7 +140,10 @@ class RangedFile(io.RawIOBase):
         view = memoryview(held.data)[self._position - held.start :]
         count = min(len(view), len(buffer))
         buffer[:count] = view[:count]
+        is_first_read = self._position == self._download_start  # which may be all that a short look wants
         self._position += count
+        if held.start > self._download_start or (not is_first_read and len(view) - count < len(held.data) // 2):
+            self._fetch_ahead()
         return count
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
@@ -147,8 +164,24 @@ class RangedFile(io.RawIOBase):
         start = self._position
         if self._streams is None:
             return _Held(start, read_range(self._file, start, start + wanted, self._retrier))
-        if self._download is None or self._download.offset != start:
+        if self._download is None or self._next_start != start:
             self._download, self._download_start = _Download(self._file, start, self._retrier), start
-        request_bytes = self._streams.request_bytes(self._file, start - self._download_start)
-        self._held = [_Held(start, self._download.next_part(request_bytes))]
+            self._next_start, self._next_request = start, None
+        request, self._next_request = self._next_request or self._request(), None
+        self._held = [_Held(start, next(request))]
+        self._next_start = self._download.offset
         return self._held[0]
+
+    def _fetch_ahead(self) -> None:
+        fetch_ahead = self._streams and self._file.protocol and self._streams.fetch_ahead
+        if fetch_ahead and self._next_request is None and self._next_start < self._file.size:
+            self._next_request = fetch_ahead(self._request(), self._count_request_bytes())
+
+    def _request(self) -> Iterator[bytes]:
+        """The next one, which is made only when its one item is asked for."""
+        assert self._download
+        return map(self._download.next_part, [self._count_request_bytes()])
+
+    def _count_request_bytes(self) -> int:
+        assert self._streams
+        return self._streams.request_bytes(self._file, self._next_start - self._download_start)

@@ -37,6 +37,8 @@ class LocalStore(Store):
         with open(file.url, "rb", buffering=0) as local:
             local.seek(start)
             data = local.read(stop - start)
+            if hasattr(os, "posix_fadvise"):  # so that a slow or mounted disk fetches what most often follows
+                os.posix_fadvise(local.fileno(), stop, stop - start, os.POSIX_FADV_WILLNEED)
         self.check(file)
         yield data
 
