@@ -33,6 +33,8 @@ QUICK = tests/order tests/pipeline tests/checkpoint/test_state.py tests/runtime/
 	tests/runtime/test_resume.py::test_each_stage_resumes_at_every_step
 # Three test processes keep two cores busy, since many tests wait for a timeout, a retry or another process.
 JOBS ?= 3
+# The tests fork thousands of times, which takes half as long if glibc keeps the heap in huge pages.
+test-newest test-oldest test-matrix: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 PYTEST = pytest -q -n $(JOBS) --dist worksteal
 
 # Compiling every installed module takes minutes. Python compiles and keeps those that it imports.

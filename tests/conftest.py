@@ -18,6 +18,7 @@ HUB = Hub(SCRATCH)
 os.environ |= HUB.env | {"HF_DATASETS_CACHE": f"{SCRATCH}/.cache", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 import datasets  # noqa: E402
+import pyarrow  # noqa: E402
 import torch  # noqa: E402
 
 datasets.config.USE_PARQUET_EXPORT = False
@@ -31,6 +32,16 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # the frameworks' millions of objects would be scanned again and again, and copied in each fork
+    gc.set_threshold(50_000, 10, 10)  # most objects here are rows, which hold no cycles
+
+
+@pytest.fixture(scope="module", autouse=True)
+def little_memory():
+    """A fork takes the longer the more memory its process has, so what a module's tests have freed is given back."""
+    yield
+    gc.collect()
+    pyarrow.default_memory_pool().release_unused()
+    pyarrow.system_memory_pool().release_unused()
 
 
 def pytest_runtest_setup(item):
@@ -85,9 +96,14 @@ def tokenizer_folder():
 
 @pytest.fixture(scope="session")
 def gpt2(tokenizer_folder):
+    """Its encoder is kept too, since building one takes longer than most tests."""
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(tokenizer_folder("openai-community/gpt2"))
+    from shardmark.stages.encoder import encoder_for
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder("openai-community/gpt2"))
+    encoder = encoder_for(tokenizer, fast=True)
+    yield encoder.tokenizer
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import bz2
 import csv
 import fcntl
+import gc
 import gzip
 import io
 import json
@@ -147,6 +148,7 @@ def on_ranks(world_size, function, seconds=120):
     port, context = free_port(), multiprocessing.get_context("fork")
 
     def main(rank, pipe):
+        gc.freeze()
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), LOCAL_RANK=str(rank))
         os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size), ACCELERATE_USE_CPU="true")
         if state := sys.modules.get("accelerate.state"):  # an earlier test may have left this process as rank 0 of 1

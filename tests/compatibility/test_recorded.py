@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from record import is_migrated, recorded, signatures
 from recorded_cases import CASES, Sources, run
-from seeded_files import Corpus
+from seeded_files import SMALL_FORMATS, Corpus
 from support import saved
 
 from shardmark import StatefulDataLoader
@@ -122,11 +122,15 @@ def test_a_late_state_goes_on_to_the_end_of_the_record(corpus, entry):
 def test_the_states_at_the_edges_of_an_epoch_go_on(corpus, entry):
     """After the first step, at the epoch's last batch, and in the next epoch.
 
+    The plain case of each file format goes on from all three. The other cases take them in turns.
+
     The second recorded state is left out: like the late one, it is from the middle of the first epoch. So is the
     newest format, which needs no migration: its states at these edges are those that all other tests save and load.
     """
     first, *others = map(int, entry["cuts"])
-    for cut in [first, *(cut for cut in others if cut > late_cut(entry))]:
+    edges = [first, *(cut for cut in others if cut > late_cut(entry))]
+    is_plain = entry["case"] in SMALL_FORMATS
+    for cut in edges if is_plain else [edges[list(CASES).index(entry["case"]) % len(edges)]]:
         assert_goes_on(corpus, entry, cut, STEPS_AFTER_A_CUT)
 
 

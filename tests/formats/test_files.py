@@ -255,3 +255,16 @@ def test_a_bad_line_deep_in_a_remote_file_is_named_by_its_byte_without_fetching_
         assert 21_101 in [row["id"] for row in its_lane]
         assert f"the line at byte {offset}" in caplog.text
     assert hub.bytes["file"] < offset / 5
+
+
+def test_a_large_zstd_file_gives_all_rows_in_front_of_its_damage(tmp_path, as_if_large):
+    """Several of its pieces are decompressed at a time, and none of those may get lost with the error."""
+    path = save(tmp_path / "part.jsonl.zst", [prose(number) | {"id": number**5} for number in range(3000)])
+    source, packed = stream(tmp_path), path.read_bytes()
+    assert len(packed) > 1.5 * SIZES.small_source
+    for size in len(packed) * 7 // 10, len(packed) * 9 // 10:
+        path.write_bytes(packed[:size])
+        whole_lines = zstandard.ZstdDecompressor().decompressobj().decompress(packed[:size]).split(b"\n")[:-1]
+        loader = StatefulDataLoader(StatefulIterableDataset(source, on_error="skip"), 64)
+        assert ids(loader) == [json.loads(line)["id"] for line in whole_lines]
+        assert loader.stats()["skipped_files"] == 1

@@ -107,17 +107,18 @@ def _only(theirs, name, file):
     return load_dataset(builder, data_files=file, split="train", streaming=True, **options)
 
 
-@pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("name", [name for name in FORMATS if name != "tar.gz"])
-def test_a_late_resume_fetches_little(hub, repo, name, shuffled):
+def test_a_late_resume_fetches_little(hub, repo, name):
     sizes = [100, 200] * 40 if name == "documents" else [30_001 if name == "zip" else 9001, 4000]
     theirs = source(hub.root / repo, name, sizes, prefix=f"hf://datasets/{repo}")
+    data = StatefulIterableDataset(theirs, lanes=1)
+    for each in data, data.shuffle(0, 2, spread=2):
+        assert_a_late_resume_fetches_little(hub, repo, each, 1 if name == "documents" else 20)
 
+
+def assert_a_late_resume_fetches_little(hub, repo, data, batch_size):
     def loader():
-        data = StatefulIterableDataset(theirs, lanes=1)
-        return StatefulDataLoader(
-            data.shuffle(0, 2, spread=2) if shuffled else data, 1 if name == "documents" else 20, collate_fn=list
-        )
+        return StatefulDataLoader(data, batch_size, collate_fn=list)
 
     def fetched(loader):
         hub.forget()

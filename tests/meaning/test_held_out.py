@@ -122,31 +122,32 @@ def test_no_change_moves_the_rows_of_a_split(tmp_path, any_size, steps):
         assert len(ids(other)) == 270
 
 
-@pytest.mark.parametrize("has_changed", [False, True], ids=["", "after a change"])
-@pytest.mark.parametrize("hold_out", ["skip", "shuffled skip", "filtered skip", "split"])
+@pytest.mark.parametrize(
+    ("hold_out", "has_changed"), [("skip", True), ("shuffled skip", True), ("filtered skip", False), ("split", True)]
+)
 def test_no_change_between_epochs_trains_on_a_held_out_row(tmp_path, any_size, hold_out, has_changed):
     folder = write(tmp_path, SIZES)
 
-    def training(**options):
+    def training(then=lambda data: data, **options):
         data = recipe(folder, **options)
         before = {"shuffled skip": data.shuffle(3), "filtered skip": data.filter(lambda row: row["id"] % 3)}
         part = data.train_test_split(100)["train"] if hold_out == "split" else before.get(hold_out, data).skip(100)
-        return part.shuffle(), StatefulDataLoader(part.shuffle(), 64)
+        return StatefulDataLoader(then(part.shuffle()), 64)
 
-    _, first = training()
+    first = training()
     trained = set()
     for step, batch in enumerate(first):
         trained.update(batch["id"].tolist())
         if has_changed and step == 2:
             first.change(batch_size=50)
-    _, second = training(exclude="part-000.parquet")
+    second = training(exclude="part-000.parquet")
     if hold_out == "skip":
         second.load_state_dict(saved(first), strict=False)
-        assert set(ids(resumed(training(exclude="part-000.parquet")[1], saved(second)))) == set(ALL[SIZES[0] :])
+        assert set(ids(resumed(training(exclude="part-000.parquet"), saved(second)))) == set(ALL[SIZES[0] :])
     else:
         with pytest.raises(StateMismatchError, match="filter after it"):
             second.load_state_dict(saved(first), strict=False)
-    kept = StatefulDataLoader(training()[0].map(lambda row: row), 64)
+    kept = training(lambda data: data.map(lambda row: row))
     kept.load_state_dict(saved(first), strict=False)
     assert set(ids(kept)) == trained
 

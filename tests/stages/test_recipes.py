@@ -210,7 +210,7 @@ def test_inspect_shows_progress_by_source(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_close_stops_workers_and_threads(tmp_path, workers):
+def test_close_stops_workers_and_threads(tmp_path, as_if_large, workers):
     write(tmp_path, [3000, 50], make=prose)
     before = set(psutil.Process().children()), set(threading.enumerate())
     with StatefulDataLoader(

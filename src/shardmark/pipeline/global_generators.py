@@ -36,11 +36,11 @@ def get_states() -> GeneratorStates:
     return GeneratorStates(random.getstate(), _get_numpy_state(), torch.default_generator.get_state())
 
 
-def are_in(states: GeneratorStates) -> bool:
-    """Whether nothing has been drawn since these states were taken. It may say no where it cannot tell."""
-    now = get_states()
-    has_same_numpy = bool(states.numpy.signature) and now.numpy.signature == states.numpy.signature
-    return has_same_numpy and now.python == states.python and torch.equal(now.torch, states.torch)
+def sign_states() -> object:
+    """It differs after any draw since a ``reseed``, and is quicker to take than the states."""
+    generator = get_bit_generator()
+    of_numpy = _bytes_of_twister(generator) if type(generator) is np.random.MT19937 else str(generator.state)
+    return random.getstate(), of_numpy, torch.default_generator.get_state().numpy().tobytes()
 
 
 def set_states(states: GeneratorStates) -> None:
@@ -73,10 +73,15 @@ def _get_numpy_state() -> _NumpyState:
     generator, last = get_bit_generator(), _LastRestored.numpy
     if type(generator) is not np.random.MT19937:  # the other kinds have small states, which are quick to read
         return _NumpyState(generator, dict(np.random.get_state(legacy=False)), b"")
-    signature = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)  # it is only read and compared
+    signature = _bytes_of_twister(generator)
     if last and last.generator is generator and last.signature == signature:
         return last
     state: dict[str, Any] = dict(np.random.get_state(legacy=False))
     state["state"]["key"] = state["state"]["key"].tolist()  # ``set_state`` reads a list many times as fast as an array
     # A normal number that numpy has kept for the next call can be used up without any change to the generator.
     return _NumpyState(generator, state, b"" if state["has_gauss"] else signature)
+
+
+def _bytes_of_twister(generator: Any) -> bytes:
+    """They are only read and compared."""
+    return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)

@@ -16,7 +16,7 @@ from shardmark.errors import leaving_bad_data_to_the_run
 from shardmark.order.seeds import derive_seed
 from shardmark.order.sizes import SIZES
 from shardmark.pipeline.block import Block, join, no_rows
-from shardmark.pipeline.global_generators import are_in, get_states, set_states
+from shardmark.pipeline.global_generators import get_states, set_states, sign_states
 from shardmark.pipeline.lane import Lane, all_columns
 from shardmark.pipeline.needs import Counting, Look, Needs, Size
 from shardmark.pipeline.node import AnyNode, Blocks
@@ -214,10 +214,10 @@ class Transform(Stage[TransformCursor]):
         while batch := rows.next_few(_ROWS - rows_in % _ROWS):
             done = rows_in % _ROWS
             with seeded(self._seed(lane, rows_in - done)):
-                unused = get_states() if done + len(batch) < _ROWS else None
+                unused = sign_states() if done + len(batch) < _ROWS else None
                 result = self._call_on(caller, batch, rows_in)
                 rows_in += len(batch)
-                if unused and not are_in(unused) and (rest := _next_unnoticed(rows, -rows_in % _ROWS)):
+                if unused and unused != sign_states() and (rest := _next_unnoticed(rows, -rows_in % _ROWS)):
                     result = join([result, self._call_on(caller, rest, rows_in)])
                     rows_in += len(rest)
             yield result, TransformCursor(rows.bookmark(), rows_in)
