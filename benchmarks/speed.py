@@ -10,10 +10,12 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 import warnings
 from collections import defaultdict
 from functools import partial
 from itertools import islice, product
+from unittest.mock import Mock, patch
 
 from loopback import ROOT, Loopback, in_child
 
@@ -26,6 +28,8 @@ import speed_report  # noqa: E402
 from huggingface_hub import snapshot_download  # noqa: E402
 from measuring import peak_memory, rate, unpack, with_source  # noqa: E402
 from transformers import AutoTokenizer  # noqa: E402
+
+from shardmark import timing  # noqa: E402
 
 DATA = ROOT / "org"
 PARQUET = DATA / "parquet-100MB"
@@ -85,6 +89,26 @@ def share_of_time(method):
     return {"%": 100 * spent / (time.perf_counter() - began)}
 
 
+def cost_of_profile():
+    """On the cheapest rows: how often a loop switches its clock, times what a switch costs in a loop of its own."""
+    batches = iter(peers.shardmark(DATA / "parquet-short-rows", 0))
+
+    def take_some():
+        sum(1 for _ in islice(batches, 10_000))
+
+    def switch_twice():
+        with timing.step(timing.DECODING):
+            pass
+
+    take_some()
+    seconds = timeit.timeit(take_some, number=1)
+    with timing.Clock().running(timing.OTHER):
+        seconds_a_switch = timeit.timeit(switch_twice, number=100_000) / 200_000
+    with patch.object(timing, "perf_counter", Mock(side_effect=time.perf_counter)) as clock:
+        take_some()
+    return {"%": 100 * clock.call_count * seconds_a_switch / seconds}
+
+
 def cases(commit):
     """By subject, loader and setting, a function that gives some figures."""
     found, earlier = {}, unpack(commit)
@@ -107,6 +131,7 @@ def cases(commit):
         found["memory", loader, 0] = partial(memory, loader)
     for method in "state_dict", "provenance":
         found[method, "shardmark", 0] = partial(share_of_time, method)
+    found["profile", "shardmark", 0] = cost_of_profile
     return found
 
 

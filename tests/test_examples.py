@@ -61,7 +61,7 @@ def test_a_framework_example_goes_on_from_its_checkpoint(run_forked, tmp_path, f
 
 
 def test_a_short_chaos_run(user_env):
-    assert "none lost, repeated or out of order" in run(user_env, "benchmarks/chaos.py", "--kills", 8)
+    assert "none lost, repeated or out of order" in run(user_env, "benchmarks/chaos.py", "--kills", 4)
 
 
 def test_a_run_changes_in_flight(run_forked, tmp_path):

@@ -19,11 +19,22 @@ from shardmark import StatefulDataLoader
 from shardmark.checkpoint.encoding import dump_state, parse_state
 
 FOLDERS = {int(path.name.partition("-")[2]): path for path in sorted(Path(__file__).parent.glob("format-*"))}
-RUNS = [
-    pytest.param(entry | {"format": number}, id=f"{number}-{name}", marks=[pytest.mark.newest] * CASES[name].newest)
+RECORDED = {
+    number: {name: entry for name, entry in recorded(folder).items() if not is_migrated(folder, name)}
     for number, folder in FOLDERS.items()
-    for name, entry in recorded(folder).items()
-    if not is_migrated(folder, name)
+}
+
+
+def marks_of(format, name):
+    """The oldest libraries run each case once, from the first format that goes on in its own order."""
+    is_repeat = any(number < format and name in RECORDED[number] for number in FOLDERS)
+    return [pytest.mark.newest] * (CASES[name].newest or is_repeat)
+
+
+RUNS = [
+    pytest.param(entry | {"format": number}, id=f"{number}-{name}", marks=marks_of(number, name))
+    for number, entries in RECORDED.items()
+    for name, entry in entries.items()
 ]
 STEPS_AFTER_A_CUT = 8
 STEPS_FROM_THE_START = 20

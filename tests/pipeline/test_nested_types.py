@@ -33,8 +33,8 @@ def test_the_walk_looks_inside_each_kind_of_type(wrap):
 
 
 def test_a_field_named_like_a_view_is_none():
-    assert not has_views(pa.table({"stats": [{"page_view": 1}]}))
-    assert has_views(pa.table({"words": pa.array([["a"]], pa.list_(pa.string_view()))}))
+    assert not has_views((pa.struct({"page_view": pa.int64()}),))
+    assert has_views((pa.int64(), pa.list_(pa.string_view())))
 
 
 def test_a_field_named_json_is_cast_without_the_helpers_that_older_datasets_lacks(monkeypatch):

@@ -93,7 +93,9 @@ def test_packed_tokens_and_shifted_labels(rows, data):
     padding, batches = -len(ids) % seq_len, take(make())
     assert [token for batch in batches for token in batch["input_ids"][0]] == ids + [9] * padding
     assert [label for batch in batches for label in batch["labels"][0]] == labels + [-100] * padding
-    assert_resumes(make, steps=len(batches), cuts=[1, 64 // seq_len, 128 // seq_len, len(batches) - 1])
+    assert_resumes(make, steps=200, cuts=[1, 64 // seq_len, 128 // seq_len])
+    take(late := make(), len(batches) - 1)
+    assert take(resumed(make(), saved(late))) == batches[-1:]
 
 
 def test_bos_is_not_doubled(tmp_path):

@@ -188,13 +188,14 @@ PROGRESS = {
 def test_progress_is_within_two_points(tmp_path, name, kind):
     write(tmp_path, [6000, 300, 2500, 3200], kind, 100, prose)
     loader = StatefulDataLoader(PROGRESS[name](recipe(tmp_path)), 16)
-    told, states = [], []
-    for _ in loader:
+    told = []
+    for step, _ in enumerate(loader):
         told.append(loader.stats()["progress"])
-        states.append(saved(loader))
+        if step == 300:
+            state = saved(loader)
     assert np.abs(told - np.arange(1, len(told) + 1) / len(told)).max() <= 0.02
     assert loader.stats()["progress"] == 1
-    take(resumed(loader, states[300]), 9)
+    take(resumed(loader, state), 9)
     assert loader.stats()["progress"] == pytest.approx(310 / len(told), abs=0.02)
 
 

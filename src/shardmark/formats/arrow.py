@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardmark.formats.byte_ranges import ByteRangeReader, byte_piece, numbered
-from shardmark.formats.reader import Bounds, FilePiece, Footprint, Offset, Profile, Reading, StreamFiles
+from shardmark.formats.reader import Bounds, FilePiece, Footprint, Offset, Reading, StreamFiles, UnitSize
 from shardmark.order.deal import Span
 from shardmark.order.sizes import SIZES
 from shardmark.pipeline.nested import types_within
@@ -97,20 +97,20 @@ class ArrowReader(ByteRangeReader):
         except _NOT_READABLE:
             return False
 
-    def profile(self, file: int) -> Profile | None:
+    def unit_size(self, file: int) -> UnitSize | None:
         try:
             index = self._index(file, self.retrier())
             second = index.after(index.first, self.retrier())
         except _NOT_READABLE:
             second = None
-        return Profile(second.byte - index.first.byte, second.row) if second else super().profile(file)
+        return UnitSize(second.byte - index.first.byte, second.row) if second else super().unit_size(file)
 
     def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
-        first_batch = self.profile(weights.index(max(weights)))
+        first_batch = self.unit_size(weights.index(max(weights)))
         return round(sum(weights) / max(1, first_batch.unit_bytes)) if first_batch else len(weights)
 
     def footprint(self, file: int) -> Footprint:
-        first_batch = self.profile(file)
+        first_batch = self.unit_size(file)
         piece_bytes = int(max(SIZES.piece, first_batch.unit_bytes if first_batch else 0))
         return Footprint(piece_bytes, piece_bytes, 1)
 

@@ -27,7 +27,7 @@ from shardmark.storage.retry import is_network_error
 class ByteRangeReader(Reader):
     """A subclass gives pieces whose edges are bytes. This class scales them to the span, and handles faults.
 
-    Each file is read whole by one span, unless the subclass overrides ``profile`` and ``byte_range``. These readers
+    Each file is read whole by one span, unless the subclass overrides ``unit_size`` and ``byte_range``. These readers
     ignore ``Reading.bounds``, so a source with ``skip`` or ``take`` is read by datasets instead.
     """
 
@@ -62,7 +62,7 @@ class ByteRangeReader(Reader):
         if not own or (is_whole_file and not reading.span.cut(1)):  # of the spans of an uncut file, only one reads it
             return
         end = 0
-        row = reading.offset.row if self.profile(reading.span.file) else None  # for the message of a fault
+        row = reading.offset.row if self.unit_size(reading.span.file) else None  # for the message of a fault
         try:
             for piece in self.byte_pieces(reading, own.start + start * len(own) // FULL):
                 begin, end = ((byte - own.start) * FULL // len(own) for byte in (piece.start, piece.stop))

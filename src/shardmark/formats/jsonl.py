@@ -26,10 +26,10 @@ from shardmark.formats.reader import (
     Bounds,
     FilePiece,
     Footprint,
-    Profile,
     Reader,
     Reading,
     StreamFiles,
+    UnitSize,
 )
 from shardmark.order.deal import Span
 from shardmark.order.sizes import SIZES
@@ -149,8 +149,8 @@ class JsonLinesReader(Reader):
             start += len(data)
         return counted[stop] + 1 + address.row
 
-    def profile(self, file: int) -> Profile | None:
-        return None if self.access() == "seeking" else super().profile(file)
+    def unit_size(self, file: int) -> UnitSize | None:
+        return None if self.access() == "seeking" else super().unit_size(file)
 
     def pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
         number = reading.span.file

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmark.formats.reader import FULL, Access, Bounds, FilePiece, Profile, Reader, Reading
+from shardmark.formats.reader import FULL, Access, Bounds, FilePiece, Reader, Reading, UnitSize
 from shardmark.order.seeds import digest
 from shardmark.order.sizes import SIZES
 from shardmark.pipeline import origins
@@ -67,7 +67,7 @@ class ListReader(Reader):
     def spots_in_file(self, codes: list[int]) -> list[int]:
         return [code % origins.WITHIN_PASS // origins.WITHIN_FILE for code in codes]
 
-    def profile(self, file: int) -> Profile | None:
+    def unit_size(self, file: int) -> UnitSize | None:
         return None
 
     def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:

@@ -10,8 +10,8 @@ from typing import Any
 
 from shardmark.errors import DataError, summary
 from shardmark.formats.parquet_filters import as_condition, options_of
-from shardmark.formats.parquet_footers import CORRUPT, Footer, Footers
-from shardmark.formats.parquet_groups import GroupDecoder, GroupRows, Selection
+from shardmark.formats.parquet_footers import CORRUPT, Footer, Footers, GroupRows
+from shardmark.formats.parquet_groups import GroupDecoder, Selection
 from shardmark.formats.parquet_sizes import decoded_bytes, footprint
 from shardmark.formats.reader import (
     FULL,
@@ -20,10 +20,10 @@ from shardmark.formats.reader import (
     Bounds,
     FilePiece,
     Footprint,
-    Profile,
     Reader,
     Reading,
     StreamFiles,
+    UnitSize,
 )
 from shardmark.order.seeds import digest
 from shardmark.order.sizes import SIZES
@@ -109,13 +109,13 @@ class ParquetReader(Reader):
         footer_bytes = footer.nbytes * min(len(self.files), _USUAL_PLACES) // _USUAL_PLACES
         return of_rows._replace(place_bytes=of_rows.place_bytes + SIZES.scaled(footer_bytes))
 
-    def profile(self, file: int) -> Profile | None:
+    def unit_size(self, file: int) -> UnitSize | None:
         try:
             groups = self._groups(file, WHOLE_FILE, self.retrier())
         except CORRUPT:
             groups = []
         count = max(1, len(groups))
-        return Profile(self.files[file].size / count, sum(group.size for group in groups) / count)
+        return UnitSize(self.files[file].size / count, sum(group.size for group in groups) / count)
 
     def pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
         try:
@@ -159,11 +159,14 @@ class ParquetReader(Reader):
     def _own_rows(self, reading: Reading) -> list[GroupRows]:
         span = reading.span
         groups = self._groups(span.file, reading.bounds, reading.retrier)
-        return [groups[i] for i in span.cut(len(groups))]
+        own = span.cut(len(groups))
+        return groups[own.start : own.stop]
 
     def _groups(self, file: int, bounds: Bounds, retrier: Retrier) -> list[GroupRows]:
         """The rows of each group that are within bounds."""
         footer = self._footers.get(self.files[file], retrier)
+        if bounds == WHOLE_FILE and not self._chosen_groups:
+            return footer.groups
         numbers = (self._chosen_groups and self._chosen_groups[file]) or range(len(footer.starts) - 1)
         stop = footer.rows if bounds.stop is None else bounds.stop
         groups = (GroupRows(n, max(footer.starts[n], bounds.start), min(footer.starts[n + 1], stop)) for n in numbers)

@@ -1,8 +1,8 @@
 """The footers of parquet files: fetched in one request where possible, and kept in a cache of bounded size."""
 
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import pyarrow as pa
@@ -21,10 +21,23 @@ CORRUPT = (pa.ArrowException, OSError, ValueError, TypeError)
 """What pyarrow raises for a damaged file."""
 
 
+class GroupRows(NamedTuple):
+    """Rows of one group, numbered within the file."""
+
+    number: int
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
 @dataclass(frozen=True)
 class Footer:
     metadata: pq.FileMetaData
     starts: list[int]  # the first row of each group, and then the number of rows
+    groups: list[GroupRows]  # those that have rows
     nbytes: int  # in memory, roughly
     filtered_out: frozenset[int]  # the groups whose statistics show that ``filters=`` leaves none of their rows
 
@@ -64,7 +77,9 @@ class Footers:
         self._share = min(0.05, 1.25 * nbytes / file.size)
         rows = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
         in_memory = nbytes + _CHUNK_BYTES * metadata.num_row_groups * metadata.num_columns
-        return Footer(metadata, [0, *accumulate(rows)], in_memory, self._filtered_out(tail, metadata.num_row_groups))
+        starts = [0, *accumulate(rows)]
+        groups = [GroupRows(number, *edges) for number, edges in enumerate(pairwise(starts)) if edges[0] < edges[1]]
+        return Footer(metadata, starts, groups, in_memory, self._filtered_out(tail, metadata.num_row_groups))
 
     def _filtered_out(self, tail: bytes, groups: int) -> frozenset[int]:
         if self._condition is None:

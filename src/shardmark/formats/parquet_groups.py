@@ -4,8 +4,9 @@ The file is open only while it is read, so any number of places can be open.
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ import pyarrow.parquet as pq
 
 from shardmark.errors import DataError, FetchError, summary
 from shardmark.formats import parquet_sizes
-from shardmark.formats.parquet_footers import CORRUPT, Footer
+from shardmark.formats.parquet_footers import CORRUPT, Footer, GroupRows
 from shardmark.formats.parquet_sizes import STREAM_BUFFER_BYTES
 from shardmark.formats.reader import Reading
 from shardmark.order.sizes import SIZES
@@ -42,47 +43,46 @@ class Selection(NamedTuple):
     verifies_pages: bool  # by their checksums
 
 
-class GroupRows(NamedTuple):
-    """Rows of one group, numbered within the file."""
+class Columns:
+    """Those of a file that are wanted. The places of a file share this, since it takes as long as a small group."""
 
-    number: int
-    start: int
-    stop: int
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
+    def __init__(self, footer: Footer, selection: Selection, wants: Callable[[str], bool]) -> None:
+        self.wants = wants
+        self.caster = Caster(selection.features, wants, selection.keeps_others)
+        schema = footer.metadata.schema
+        arrow_schema = schema.to_arrow_schema()
+        stored = arrow_schema.names
+        warns = selection.all_columns and not selection.keeps_others
+        self.left_out = set(stored) - selection.features.keys() if warns else set()
+        self.tested = _columns_tested_by(selection.condition, arrow_schema, stored)
+        needed = {*self.caster.features, *self.caster.others_among(stored), *self.tested}
+        self.names = [name for name in stored if name in needed]
+        prefixes = tuple(f"{name}." for name in self.names)
+        leaves = range(footer.metadata.num_columns)  # a nested column is stored as several
+        self.leaves = [leaf for leaf in leaves if f"{schema.column(leaf).path}.".startswith(prefixes)]
+        types = self.caster.features.type
+        self.texts = {  # the text columns that may be kept as dictionaries, by the number of their leaf
+            leaf: name
+            for leaf in self.leaves
+            if (name := schema.column(leaf).path) in self.caster.features
+            and name not in self.tested
+            and arrow_schema.field(name).type in (pa.string(), pa.binary())
+            and types.field(name).type == arrow_schema.field(name).type
+        }
 
 
 class GroupDecoder:
     def __init__(self, file: File, footer: Footer, selection: Selection, reading: Reading, policy: FaultPolicy) -> None:
         self._file = file
-        self._verifies_pages = selection.verifies_pages
         self._footer = footer
+        self._selection = selection
         self._condition = selection.condition
         self._reading = reading
         self._policy = policy
-        self._caster = Caster(selection.features, reading.lane.wants, selection.keeps_others)
-
-        schema = footer.metadata.schema
-        stored = schema.to_arrow_schema().names
-        if selection.all_columns and not selection.keeps_others:
-            reading.warn_of_extra_fields(set(stored) - selection.features.keys())
-        self._tested = _columns_tested_by(self._condition, schema.to_arrow_schema(), stored)
-        needed = {*self._caster.features, *self._caster.others_among(stored), *self._tested}
-        self._columns = [name for name in stored if name in needed]
-        prefixes = tuple(f"{name}." for name in self._columns)
-        leaves = range(footer.metadata.num_columns)  # a nested column is stored as several
-        self._leaves = [leaf for leaf in leaves if f"{schema.column(leaf).path}.".startswith(prefixes)]
-        arrow_schema = schema.to_arrow_schema()
-        self._texts = {  # the text columns that may be kept as dictionaries, by the number of their leaf
-            leaf: name
-            for leaf in self._leaves
-            if (name := schema.column(leaf).path) in self._caster.features
-            and name not in self._tested
-            and arrow_schema.field(name).type in (pa.string(), pa.binary())
-            and self._caster.features.type.field(name).type == arrow_schema.field(name).type
-        }
+        wants = reading.lane.wants
+        key = id(selection), file.url, id(wants)
+        self._columns = reading.lane.context.share(key, partial(Columns, footer, selection, wants))
+        reading.warn_of_extra_fields(self._columns.left_out)
 
     def batches(self, groups: list[GroupRows]) -> Iterator[list[GroupRows]]:
         """Small groups are fetched together. A large one stays alone."""
@@ -115,7 +115,7 @@ class GroupDecoder:
         metadata = [self._footer.metadata.row_group(group.number) for group in groups]
         return [
             name
-            for leaf, name in self._texts.items()
+            for leaf, name in self._columns.texts.items()
             if any(parquet_sizes.may_expand(group.column(leaf)) for group in metadata)
         ]
 
@@ -137,16 +137,30 @@ class GroupDecoder:
     def _decode_together(self, groups: list[GroupRows]) -> Block:
         compact = self._compact(groups)
         with self._opened(groups) as raw:
+            if len(groups) > 1 and not compact and (block := self._decode_in_one_call(raw, groups)):
+                return block
             block = join([block for group in groups for block, _ in self._decode(raw, group, compact, streams=False)])
         if len(groups) > 1 and block.table is not None:
             block.data = block.table.combine_chunks()
         return block
 
+    def _decode_in_one_call(self, raw: Any, groups: list[GroupRows]) -> Block | None:
+        """None unless they are sound and lie in a row. Otherwise each is decoded alone, which finds any damaged one."""
+        numbers = [group.number for group in groups]
+        if numbers != list(range(numbers[0], numbers[-1] + 1)) or not self._footer.filtered_out.isdisjoint(numbers):
+            return None
+        first, stop = self._footer.starts[numbers[0]], self._footer.starts[numbers[-1] + 1]
+        with suppress(*CORRUPT):
+            [batch] = self._file_at(raw).iter_batches(stop - first, numbers, self._columns.names, use_threads=False)
+            if len(batch) == stop - first:
+                return self._block(batch[groups[0].start - first : groups[-1].stop - first], groups[0].start, [])
+        return None
+
     def _byte_ranges(self, groups: list[GroupRows]) -> list[tuple[int, int]]:
         ranges: list[tuple[int, int]] = []
         for group in (group for group in groups if group.number not in self._footer.filtered_out):
             chunks = self._footer.metadata.row_group(group.number)
-            for chunk in map(chunks.column, self._leaves):
+            for chunk in map(chunks.column, self._columns.leaves):
                 start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
                 stop = start + chunk.total_compressed_size
                 if ranges and 0 <= start - ranges[-1][1] <= _GAP_BYTES:
@@ -175,15 +189,18 @@ class GroupDecoder:
         rows = self._footer.starts[group.number + 1] - self._footer.starts[group.number]
         if streams:
             rows = max(1, rows * SIZES.piece // self.decoded_bytes(group))
-        file = pq.ParquetFile(
+        file = self._file_at(raw, compact, STREAM_BUFFER_BYTES if streams else 0)
+        yield from file.iter_batches(min(rows, _MAX_BATCH_ROWS), [group.number], self._columns.names, use_threads=False)
+
+    def _file_at(self, raw: Any, compact: list[str] | None = None, buffer_bytes: int = 0) -> pq.ParquetFile:
+        return pq.ParquetFile(
             raw,
             metadata=self._footer.metadata,
             read_dictionary=compact,
-            buffer_size=STREAM_BUFFER_BYTES if streams else 0,
+            buffer_size=buffer_bytes,
             pre_buffer=False,
-            page_checksum_verification=self._verifies_pages,
+            page_checksum_verification=self._selection.verifies_pages,
         )
-        yield from file.iter_batches(min(rows, _MAX_BATCH_ROWS), [group.number], self._columns, use_threads=False)
 
     def _block(self, batch: pa.RecordBatch, first_row: int, compact: list[str]) -> Block:
         # A copy of the exact size. The decoder's buffers grow by doubling, and would keep half as much again in use.
@@ -191,11 +208,13 @@ class GroupDecoder:
         copied = pa.concat_batches([batch], pa.system_memory_pool()) if batch.num_columns else batch
         table = pa.Table.from_batches([copied])
         code = self._reading.first_code()
-        block = Block(self._caster.table(table, compact), list(range(code + first_row, code + first_row + len(batch))))
-        block.features = self._caster.features
+        block = Block(
+            self._columns.caster.table(table, compact), list(range(code + first_row, code + first_row + len(batch)))
+        )
+        block.features = self._columns.caster.features
         if self._condition is None:
             return block
-        tested = table.select(self._tested).append_column(_ROW_NUMBERS, pa.array(np.arange(len(batch))))
+        tested = table.select(self._columns.tested).append_column(_ROW_NUMBERS, pa.array(np.arange(len(batch))))
         kept = tested.filter(self._condition)[_ROW_NUMBERS].to_numpy()
         return block if len(kept) == len(block) else block.pick(kept)
 

@@ -148,7 +148,7 @@ class FilePiece(NamedTuple):
         return self._replace(rows=len(kept), load=lambda at: self.load(indices if at is None else indices[at]))
 
 
-class Profile(NamedTuple):
+class UnitSize(NamedTuple):
     """The mean size of a file's units: the parts that are best read whole, such as row groups."""
 
     unit_bytes: float
@@ -246,9 +246,9 @@ class Reader(ABC):
         """Whether it can read these files after all, which may take a look at them. If not, datasets reads them."""
         return True
 
-    def profile(self, file: int) -> Profile | None:
+    def unit_size(self, file: int) -> UnitSize | None:
         """The size of a file's units, or None if the file can be cut anywhere."""
-        return Profile(self.sizes()[file], None)
+        return UnitSize(self.sizes()[file], None)
 
     def footprint(self, file: int) -> Footprint:
         """The memory that reading needs, judged by this one file."""

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from shardmark.errors import DataError, summary
 from shardmark.formats.byte_ranges import ByteRangeReader, byte_piece
-from shardmark.formats.reader import Bounds, FilePiece, Profile, Reading, StreamFiles
+from shardmark.formats.reader import Bounds, FilePiece, Reading, StreamFiles, UnitSize
 from shardmark.pipeline.block import Block, join
 from shardmark.pipeline.origins import Address
 from shardmark.storage import compression
@@ -58,8 +58,8 @@ class TextReader(ByteRangeReader):
         """When a file is one document, an empty file still gives a row, and so must weigh something."""
         return [size or int(self._edge is None) for size in super().sizes()]
 
-    def profile(self, file: int) -> Profile | None:
-        return None if self._edge else super().profile(file)
+    def unit_size(self, file: int) -> UnitSize | None:
+        return None if self._edge else super().unit_size(file)
 
     def count_units(self, weights: list[int], bounds: list[Bounds]) -> int:
         return sum(weights) if self._edge else super().count_units(weights, bounds)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmark.errors import DataError, FetchError
-from shardmark.formats.reader import FULL, Access, Bounds, FilePiece, Footprint, Profile, Reader, Reading
+from shardmark.formats.reader import FULL, Access, Bounds, FilePiece, Footprint, Reader, Reading, UnitSize
 from shardmark.formats.token_indexes import DocumentIndex, Edges, EqualLengths, read_array
 from shardmark.formats.token_layouts import Layout, TokenFile, UnknownType, layout_of
 from shardmark.order.seeds import digest
@@ -112,7 +112,7 @@ class TokenReader(Reader):
     def access(self) -> Access:
         return "seeking"
 
-    def profile(self, file: int) -> Profile | None:
+    def unit_size(self, file: int) -> UnitSize | None:
         return None
 
     def footprint(self, file: int) -> Footprint:

@@ -6,6 +6,7 @@ A block may be shared between lanes, so a stage makes a new one and leaves its i
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -187,18 +188,20 @@ def _holds_ids(kind: pa.DataType) -> bool:
     )
 
 
-def has_views(table: pa.Table) -> bool:
+@lru_cache(maxsize=256)
+def has_views(types: tuple[pa.DataType, ...]) -> bool:
     """Whether a column holds a view type, such as ``string_view``. Arrow can neither take nor filter such rows."""
-    return any(kind.id in _VIEW_TYPE_IDS for kind in types_within(*table.schema.types))
+    return any(kind.id in _VIEW_TYPE_IDS for kind in types_within(*types))
 
 
 def _take(table: pa.Table, indices: NDArray[np.intp], nbytes: int | None) -> pa.Table:
     """``Table.take`` first copies all chunks into one, which is slow for a few rows and fails beyond 2 GB."""
     if not table.num_columns:
         return table.slice(0, len(indices))
-    if all(_holds_ids(column.type) and not column.null_count for column in table.columns):
+    types = table.schema.types
+    if all(map(_holds_ids, types)) and not any(column.null_count for column in table.columns):
         return pa.Table.from_arrays([_take_ids(column, indices) for column in table.columns], schema=table.schema)
-    if has_views(table):
+    if has_views(tuple(types)):
         return pa.concat_tables([table[:0], *(table.slice(index, 1) for index in indices.tolist())]).combine_chunks()
     if len(indices) in (0, len(table)) or table.column(0).num_chunks == 1:
         return table.take(indices)

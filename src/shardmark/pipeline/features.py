@@ -40,6 +40,7 @@ class Caster:
         self._keeps_others = keeps_others
         self.features = Features({name: feature for name, feature in features.items() if wants(name)})
         self._types = {field.name: field.type for field in self.features.type}
+        self._schema = pa.schema(self._types)
         self._unknown = {name for name, arrow_type in self._types.items() if _is_unknown(arrow_type)}
         self._with_json = {name for name, arrow_type in self._types.items() if _holds_json(arrow_type)}
         self._python_types = list(map(_python_type, self.features.values()))
@@ -59,6 +60,8 @@ class Caster:
         others = self.others_among(present)
         if not self._types:
             return table.select(others)
+        if table.schema.equals(self._schema):
+            return pa.Table.from_arrays(table.columns, schema=self._schema)  # without the file's metadata
         stored = {name: table[name] if name in present else pa.nulls(len(table)) for name in self._types}
         cast = {name: each if name in left_alone else self._cast_array(name, each) for name, each in stored.items()}
         return pa.table(cast | {name: table[name] for name in others})

@@ -42,8 +42,8 @@ def find_densities(source: Source, lane: Lane, counts_tokens: bool) -> tuple[int
         return ()
 
     def density_of(file: int) -> float:
-        if not counts_tokens and (profile := source.reader.profile(file)) and profile.unit_rows is not None:
-            return profile.unit_rows / profile.unit_bytes
+        if not counts_tokens and (unit_size := source.reader.unit_size(file)) and unit_size.unit_rows is not None:
+            return unit_size.unit_rows / unit_size.unit_bytes
         with leaving_bad_data_to_the_run():
             size = measure_file(source, lane, file)
             return (size.nbytes if counts_tokens else size.rows) / source.weights[file]

@@ -28,7 +28,7 @@ FEW_UNITS = 10  # a lane of large data that has fewer is no fair sample by itsel
 
 _UNEVEN_UNITS = 64  # that a team needs to be a fair sample
 _EVEN_UNITS = 8  # the same, if all units are alike
-_PROFILED_FILES = 32
+_SIZED_FILES = 32
 _MOST_VARIATION = 0.1  # among units that count as alike
 _MEASURED_FILES = 16
 _TRIED_ROWS = 32
@@ -215,9 +215,9 @@ def _teams_for_small_source(source: Source, lanes: int, shuffling: Shuffling | N
     files = [file for file, weight in enumerate(source.weights) if weight]
     if len(files) >= _UNEVEN_UNITS * lanes:
         return lanes
-    profiles = [source.reader.profile(file) for file in files[:: -(-len(files) // _PROFILED_FILES)]]
-    unit_bytes = [each.unit_bytes for each in profiles if each]
-    unit_rows = [each.unit_rows for each in profiles if each and each.unit_rows is not None]
+    unit_sizes = [source.reader.unit_size(file) for file in files[:: -(-len(files) // _SIZED_FILES)]]
+    unit_bytes = [each.unit_bytes for each in unit_sizes if each]
+    unit_rows = [each.unit_rows for each in unit_sizes if each and each.unit_rows is not None]
     units = source.nbytes / np.mean(unit_bytes) if unit_bytes else math.inf
     is_even = bool(unit_bytes) and _are_alike(unit_bytes) and _are_alike(unit_rows)
     fair_teams = round(min(units, 1e9)) / (_EVEN_UNITS if is_even else _UNEVEN_UNITS)

@@ -90,9 +90,10 @@ def _from_plain_rows(rows: list[Any]) -> dict[str, Any] | None:
 
 
 def _collate_column(column: pa.ChunkedArray) -> Any:
-    if pa.types.is_signed_integer(column.type):
-        return torch.from_numpy(column.to_numpy().astype(np.int64))
-    if pa.types.is_floating(column.type):
-        return torch.from_numpy(column.to_numpy().astype(np.float64))
-    values = column.to_pylist()
+    array = column.chunk(0) if column.num_chunks == 1 else column  # which converts itself several times as fast
+    if pa.types.is_signed_integer(kind := column.type):
+        return torch.from_numpy(array.to_numpy().astype(np.int64))
+    if pa.types.is_floating(kind):
+        return torch.from_numpy(array.to_numpy().astype(np.float64))
+    values = array.to_pylist()
     return values if isinstance(values[0], str) else default_collate(values)

@@ -40,8 +40,8 @@ class _PlannedStep:
     received: dict[Piece, Part] = field(default_factory=dict)
 
 
-class Plan:
-    """What the other ranks already count on. It outlives an exception, so that a retry takes up the same plan."""
+class Agreed:
+    """What the other ranks already count on. It outlives an exception, so that a retry takes up the same steps."""
 
     def __init__(self, iteration: Iteration) -> None:
         self.first_counts = iteration.state.lane_counts()
@@ -71,8 +71,8 @@ class Delivery:
         self._settings = settings
         self._coordinator = iteration.coordinator if topology.hands_over else None
         if self._coordinator is None or iteration.plan is None:
-            iteration.plan = Plan(iteration)
-        self._agreed: Plan = iteration.plan
+            iteration.plan = Agreed(iteration)
+        self._agreed: Agreed = iteration.plan
         self._dropped: list[Piece] = []  # by drop_last
 
     def steps(self, ending: Ending) -> Generator[Step, None, None]:

@@ -3,6 +3,7 @@
 It is never opened itself. The plan puts a node on top that says how its files are dealt to lanes.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -27,6 +28,7 @@ from shardmark.storage.files import describe_files
 T = TypeVar("T")
 
 _LOCAL_THREADS = 2
+_LONG_ROW_BYTES = 1024
 
 ReadersOfFiles = Callable[[Sequence[int]], Readers]
 """Makes the readers of only some of a source's files, given their numbers."""
@@ -290,10 +292,14 @@ class Source(Node[object]):
         return self.reader.measure_row(reading)
 
     def read_ahead(self, lane: Lane, items: Iterator[T]) -> ReadAhead[T]:
-        """The pieces of a small local source are too quickly read to be worth a thread."""
-        threads = _LOCAL_THREADS if self.reader.gains_from_threads and not self.is_small else 0
-        threads = REMOTE_THREADS if self.reader.listing.is_remote else threads
-        return ReadAhead(items, lane.context.pool, Cost(threads, self.footprint.piece_bytes))
+        return ReadAhead(items, lane.context.pool, Cost(self._count_threads(), self.footprint.piece_bytes))
+
+    def _count_threads(self) -> int:
+        """On a local disk, small sources and short rows take so little decoding that threads only slow them down."""
+        if self.reader.listing.is_remote:
+            return REMOTE_THREADS
+        has_short_rows = (self.footprint.row_bytes or math.inf) < SIZES.scaled(_LONG_ROW_BYTES)
+        return _LOCAL_THREADS if self.reader.gains_from_threads and not self.is_small and not has_short_rows else 0
 
     def _weigh(self, file: int, size: int, bounds: Bounds) -> int:
         if bounds == WHOLE_FILE:

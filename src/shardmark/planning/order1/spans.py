@@ -115,11 +115,11 @@ class _ParquetSpan(OldSpan):
     def weigh(self) -> int:
         """The rows of the largest file stand for all, which spares a footer for each place."""
         source, span = self.source, self.span
-        profile = source.reader.profile(source.largest_file) if self.next_row else None
-        if not profile or not profile.unit_rows:
+        unit_size = source.reader.unit_size(source.largest_file) if self.next_row else None
+        if not unit_size or not unit_size.unit_rows:
             return super().weigh()
         rows_before = self.next_row - source.bounds(span.file).start
-        left = source.weights[span.file] * span.high - rows_before * profile.unit_bytes / profile.unit_rows
+        left = source.weights[span.file] * span.high - rows_before * unit_size.unit_bytes / unit_size.unit_rows
         whole = super().weigh()
         return min(whole, max(round(left), 1 + whole // 10))
 
