@@ -1,12 +1,18 @@
 """A remote stream's next request is made while the last one is read, and a short look makes only one."""
 
+import gzip
+import json
 import random
 import time
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
+from datasets import load_dataset
 
+from shardmark import StatefulDataLoader
 from shardmark.errors import FetchError
+from shardmark.pipeline import context as contexts
 from shardmark.pipeline.context import ProcessContext
 from shardmark.storage.fetch import FIRST_REQUEST_BYTES
 from shardmark.storage.files import Location
@@ -22,6 +28,7 @@ def opened(hub, repo):
     [file] = Listing([Location(f"{hub.url}/files/{repo}/data", {})], 5, None).files
     hub.forget()
     with closing(ProcessContext([0], None)) as context:
+        context.allow_fetching_ahead()
         yield context.streams.open(file, context.retrier(5))
 
 
@@ -60,3 +67,18 @@ def test_a_failure_is_raised_only_where_its_bytes_are_needed(hub, opened):
     assert b"".join(parts) == DATA[:FIRST_REQUEST_BYTES]
     with pytest.raises(FetchError, match="404"):
         opened.read(1)
+
+
+def test_a_loader_fetches_ahead_only_after_its_first_batch(hub, repo, monkeypatch):
+    draws = random.Random(0)
+    texts = [draws.randbytes(draws.randrange(100, 3000)).hex() for _ in range(5000)]
+    (hub.root / repo).mkdir(parents=True)
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
+    (hub.root / repo / "train.jsonl.gz").write_bytes(gzip.compress(lines.encode(), 1))
+    fetch_ahead = Mock(wraps=contexts._fetch_ahead)
+    monkeypatch.setattr(contexts, "_fetch_ahead", fetch_ahead)
+    batches = iter(StatefulDataLoader(load_dataset(repo, split="train", streaming=True), 1000, lanes=1))
+    assert next(batches)["text"] == texts[:1000]
+    assert not fetch_ahead.called
+    assert [text for batch in batches for text in batch["text"]] == texts[1000:]
+    assert fetch_ahead.called

@@ -28,12 +28,16 @@ class ProcessContext:
         self.origins = origins
         self.pool = ReadAheadPool(READ_AHEAD_BYTES * max(1, len(lanes)))
         self._requests = ReadAheadPool(HELD_REQUEST_BYTES * max(1, len(lanes)))
-        self.streams = OpenStreams(HELD_REQUEST_BYTES * max(1, len(lanes)), partial(_fetch_ahead, self._requests))
+        self.streams = OpenStreams(HELD_REQUEST_BYTES * max(1, len(lanes)))
         self.tiny_files: dict[str, bytes] = {}  # by URL, those of tiny sources that are read again and again
         self._closed = threading.Event()
         self._notices: deque[Notice] = deque()
         self._shared: MutableMapping[Hashable, Any] = WeakValueDictionary()
         self._lock = threading.Lock()
+
+    def allow_fetching_ahead(self) -> None:
+        """Until then, a stream fetches only what is read. So a start, a resume and a mere look cost no more."""
+        self.streams.fetch_ahead = partial(_fetch_ahead, self._requests)
 
     def retrier(self, seconds: float) -> Retrier:
         """One that gives up when this context closes, and whose warnings reach the user."""

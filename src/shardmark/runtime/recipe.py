@@ -130,6 +130,7 @@ class Recipe:
                 else:
                     del readers[lane]
                 yield turn
+                context.allow_fetching_ahead()
 
     def _open_to_verify(self, state: State, lane: Lane) -> RowStream:
         cursor = state.cursors.get(lane.index) or LaneCursor()

@@ -87,8 +87,8 @@ class OpenStreams:
     With ``fetch_ahead``, a remote file's next request is under way while the last one is still being read.
     """
 
-    def __init__(self, nbytes: int = REQUEST_BYTES, fetch_ahead: FetchAhead | None = None) -> None:
-        self.fetch_ahead = fetch_ahead
+    def __init__(self, nbytes: int = REQUEST_BYTES) -> None:
+        self.fetch_ahead: FetchAhead | None = None
         self._nbytes = nbytes
         self._open: WeakSet[RangedFile] = WeakSet()
 
