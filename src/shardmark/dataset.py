@@ -420,6 +420,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
 
         The test part gives the same batches each time. Of large data it reads 20 places, each from a random row group
         or line on, or from the top of a compressed file. The training part keeps its order, so shuffle it.
+        Split before `repeat` and `mix`: data in which rows come more than once is refused.
 
         Args:
             test_size: A number of rows, or a fraction. For a fraction the rows are counted now. Their number is
@@ -496,7 +497,7 @@ class StatefulIterableDataset(IterableDataset[Any]):
         Args:
             seq_len: That length.
             mode: `"concat"` joins documents end to end. `"whole"` fits them into sequences, pads, and turns `labels`
-                on to mask the padding. Chats are always packed whole, unless you pass `overlong="split"`.
+                on to mask the padding. Chats are always packed whole.
             boundaries: Keep documents apart in `model(**batch)`. It turns `position_ids` and `labels` on, and a
                 `StatefulDataLoader` adds `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q`, `max_length_k`, `seq_idx`
                 and `use_cache=False` to each batch.

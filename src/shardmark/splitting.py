@@ -20,8 +20,11 @@ _MOST_COUNTED_ROWS = 1_000_000  # of a generator
 
 def split(node: AnyNode, test_size: object, seed: int) -> tuple[AnyNode, AnyNode]:
     """The training part and the test part."""
-    if node.endless:
-        raise ValueError("An endless stream cannot be split, since each row comes again. Split before repeat(None).")
+    if any(each.repeats_rows for _, each in node.nodes()):
+        raise ValueError(
+            "Rows come more than once in this data, so both parts would hold the same ones. Split each source first, "
+            "and then repeat, mix or interleave the training parts."
+        )
     count = _count_test_rows(node, test_size)
     shuffled = Shuffle(node, Shuffling(seed, _WINDOW, None), least_places=_PLACES)
     return Slice(shuffled, count, takes=False, rest_of=node), Slice(shuffled, count, takes=True)

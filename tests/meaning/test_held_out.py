@@ -4,10 +4,10 @@ import warnings
 from collections import Counter
 
 import pytest
-from datasets import Dataset, IterableDataset, concatenate_datasets
+from datasets import Dataset, IterableDataset, concatenate_datasets, interleave_datasets
 from support import Tally, ids, megabyte_of, recipe, resumed, saved, stream, take, write
 
-from shardmark import StatefulDataLoader, StatefulIterableDataset, StateMismatchError
+from shardmark import StatefulDataLoader, StatefulIterableDataset, StateMismatchError, mix
 from shardmark.testing import assert_resumes
 
 pytestmark = pytest.mark.filterwarnings("ignore:shardmark")
@@ -226,3 +226,30 @@ def test_another_split_is_refused_at_a_resume(tmp_path):
 def test_a_bad_test_size_is_refused(tmp_path, test_size):
     with pytest.raises(ValueError, match="test_size"):
         recipe(write(tmp_path, [20])).train_test_split(test_size)
+
+
+def combined(how, folder):
+    first, second = stream(write(folder / "first", [900, 333])), stream(write(folder / "second", [40], first=5000))
+    if how.endswith("exhausted"):
+        return StatefulIterableDataset(interleave_datasets([first, second], [0.5, 0.5], 0, stopping_strategy=how))
+    sources = {"first": StatefulIterableDataset(first), "second": StatefulIterableDataset(second)}
+    if how.startswith("repeat"):
+        return sources["first"].shuffle().repeat(int(how[-1])).filter(lambda row: row["id"] % 7)
+    passes = {"mix of 1 pass": {"first": 1, "second": 1}, "mix of 3 passes": {"first": 1, "second": 3}}.get(how)
+    return mix(sources, {"first": 1, "second": 1}, max_passes=passes)
+
+
+@pytest.mark.parametrize("how", ["repeat 2", "mix of 3 passes", "endless mix", "all_exhausted"])
+def test_data_in_which_rows_come_again_is_not_split(tmp_path, how):
+    with pytest.raises(ValueError, match="Split each source first"):
+        combined(how, tmp_path).train_test_split(100)
+
+
+@pytest.mark.parametrize("how", ["repeat 1", "mix of 1 pass", "first_exhausted"])
+def test_data_in_which_each_row_comes_once_is_split(tmp_path, how):
+    parts = combined(how, tmp_path).train_test_split(30)
+    held_out = set(epoch_of(parts["test"], 3))
+    for epoch in 0, 1:
+        trained_on = set(epoch_of(parts["train"], 3, epoch))
+        assert len(held_out) == 30 < len(trained_on)
+        assert not held_out & trained_on

@@ -133,6 +133,18 @@ def test_bad_chats_are_named_or_skipped_and_tools_may_be_json(tmp_path, smol):
     assert len(samples(recipe(folder, on_error="skip").tokenize(smol, "messages"))) == 2
 
 
+def test_only_the_long_chats_are_split(tmp_path, smol):
+    chats = recipe(write(tmp_path, [60, 9], make=chat), lanes=2).shuffle().tokenize(smol, "messages")
+    whole = [sample["input_ids"] for sample in samples(chats)]
+    assert 5 < sum(len(ids) > 150 for ids in whole) < 40
+    found = []
+    for batch in StatefulDataLoader(chats.pack(150, overlong="split", boundaries=True, source_ids=True), 3):
+        edges = batch["cu_seq_lens_q"].tolist()[1:-1]
+        parts = zip(*(batch[name].flatten().tensor_split(edges) for name in ("input_ids", "source_ids")))
+        found += [ids.tolist() for ids, sources in parts if sources[0] >= 0]
+    assert sorted(found) == sorted(ids[start : start + 150] for ids in whole for start in range(0, len(ids), 150))
+
+
 @pytest.mark.parametrize("overlong", ["truncate", "drop"])
 def test_a_chat_is_never_split_unasked(tmp_path, smol, overlong):
     chats = recipe(write(tmp_path, [60, 9], make=chat), lanes=2).shuffle().tokenize(smol, "messages")

@@ -160,7 +160,7 @@ class Stage(SingleInput[S]):
         """The output from ``cursor`` on. ``rows`` stands at ``cursor.input``."""
 
     def input_lane(self, lane: Lane) -> Lane:
-        """What the input is told. A stage that reads columns must ask for them here."""
+        """What the input is told. A stage that reads columns must ask for them here, through ``Lane.wants``."""
         return lane
 
     def open(self, lane: Lane, cursor: S | None) -> Blocks[S]:

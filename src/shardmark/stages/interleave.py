@@ -39,6 +39,7 @@ class Interleave(Combination):
         self._own_seed = seed
         self._stops_at_first = strategy == "first_exhausted"
         self._restarts = strategy == "all_exhausted"  # an input that has run out starts again
+        self.repeats_rows = self._restarts
         self._drawn = [name for name in sources if not weights or weights[name]]
         endless = [node.endless for node in sources.values()]
         self.endless = all(endless) if self._stops_at_first else any(endless)

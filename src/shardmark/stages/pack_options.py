@@ -34,7 +34,7 @@ class Packing:
         tokens = node.all_tokens()
         has_chats = any(each.are_chats for each in tokens)
         overlong = self.overlong or ("refuse" if has_chats else "split")
-        mode = "whole" if has_chats and overlong != "split" else self.mode
+        mode = "whole" if has_chats else self.mode
         eos = self.eos_token_id
         if eos is None:
             needs_none = tokens and all(each.are_chats or not each.are_documents for each in tokens)

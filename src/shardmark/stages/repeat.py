@@ -34,6 +34,7 @@ class Repeat(SingleInput[RepeatCursor]):
         super().__init__(parent, f"repeat({times})")
         self.times = self.passes = times
         self.first_pass = first_pass
+        self.repeats_rows = times is None or times > 1
         self.endless = times is None or (parent.endless and times > 0)
 
     def simplified(self) -> AnyNode:
