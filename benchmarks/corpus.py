@@ -3,6 +3,7 @@
 import ast
 import gzip
 import importlib.util
+import io
 import json
 import random
 import sysconfig
@@ -37,10 +38,10 @@ def rows(count, size, first=0):
     """Rows of ``size`` characters on average, each of paragraphs picked at random."""
     generator, paragraphs = random.Random(first), prose()
     for number in range(first, first + count):
-        length, text = int(size * generator.uniform(0.5, 1.5)), ""
-        while len(text) < length:
-            text += generator.choice(paragraphs) + "\n"
-        yield {"id": number, "text": text[:length]}
+        length, text = int(size * generator.uniform(0.5, 1.5)), io.StringIO()
+        while text.tell() < length:
+            text.write(generator.choice(paragraphs) + "\n")
+        yield {"id": number, "text": text.getvalue()[:length]}
 
 
 def build(folder, kind="parquet", count=100_000, size=3400, files=4, group=1000):
