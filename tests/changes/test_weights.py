@@ -121,6 +121,23 @@ def test_a_source_that_is_renamed_is_noticed(folders):
     assert renamed.stats()["rows/books"] == pytest.approx(32, abs=2)
 
 
+def test_a_report_compares_each_source_with_what_it_has_become(folders):
+    def alone(name):
+        return recipe(folders[name]).shuffle(1, 20)
+
+    def report_of(before, after):
+        ids(first := StatefulDataLoader(before, 4), 9)
+        changes = StatefulDataLoader(after, 4).load_state_dict(saved(first), strict=False).changes
+        return [line for line in changes if "goes on as" not in line and "beginning" not in line]
+
+    both = mix({"a": alone("a"), "b": alone("b")}, {"a": 3, "b": 1})
+    new_weights = "the weights are now {'a': 0.75, 'b': 0.25}"
+    assert report_of(alone("a"), both) == ["added repeat(None) and mix", new_weights]
+    assert report_of(both, alone("a")) == ["source 'b' is no longer read", "removed repeat(None) and mix"]
+    renamed = mix({"a": alone("a"), "books": alone("b").filter(bool)}, {"a": 3, "books": 1})
+    assert "source 'books': added filter()" in report_of(both, renamed)
+
+
 def test_a_state_that_is_saved_before_the_first_batch_of_a_new_source_changes_again(folders):
     sources = {name: recipe(folders[name]) for name in "ab"}
     head = ids(first := StatefulDataLoader(mix({"a": sources["a"]}, {"a": 1}), 4), 9)

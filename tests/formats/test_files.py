@@ -12,7 +12,7 @@ from datasets import Features, Image, Value, load_dataset
 from support import COMPRESS, ids, prose, recipe, resumed, row, save, saved, stream, take, write
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset
-from shardmark.formats import jsonl
+from shardmark.formats import row_counts
 from shardmark.order.sizes import SIZES
 from shardmark.testing import assert_resumes
 
@@ -242,7 +242,7 @@ def test_a_bad_line_deep_in_a_remote_file_is_named_by_its_byte_without_fetching_
     (hub.root / repo).mkdir(parents=True)
     (hub.root / repo / "a.jsonl").write_bytes(b"".join(each))
     offset = sum(map(len, each[:21_100]))
-    assert offset > 8 * jsonl.QUICK_REMOTE_BYTES
+    assert offset > 8 * row_counts.QUICK_REMOTE_BYTES
     source = load_dataset(repo, split="train", streaming=True)
     its_lane = StatefulIterableDataset(source, lanes=8, rank=5, world_size=8, on_error=on_error)
     hub.forget()

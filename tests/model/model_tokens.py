@@ -98,7 +98,8 @@ def draw_token_case(number):
             return replace(step, how=tokenize_as_chat if is_chat else None if holds_bytes else _as_it_is)
         if isinstance(step, Pack):
             overlong = rng.choice(["truncate", "drop"]) if may_cut and step.mode == "whole" else "split"
-            return replace(step, overlong=overlong, boundaries=rng.random() < 0.5)
+            mode = "whole" if is_chat else step.mode  # the only way in which chats are packed
+            return replace(step, mode=mode, overlong=overlong, boundaries=rng.random() < 0.5)
         return step
 
     def with_changed_steps(owner):

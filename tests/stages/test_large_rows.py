@@ -113,6 +113,6 @@ def test_the_lanes_of_a_rank_share_places_if_the_sources_are_very_many(tmp_path,
         def make():
             return StatefulDataLoader(mix(sources, weights, max_passes=dict.fromkeys(sources, 1)), 16)
 
-        assert set(re.findall(r"read as so many lanes: (\d+)", make().explain())) == {str(lanes)}
+        assert set(re.findall(r"lanes that read it: (\d+)", make().explain())) == {str(lanes)}
         first = ids(loader := make(), 20)
         assert Counter(first + ids(resumed(make(), saved(loader)))) == dict.fromkeys(range(500), 2)

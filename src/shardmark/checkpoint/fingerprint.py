@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from shardmark.checkpoint.state import Fingerprint, State
 from shardmark.errors import StateMismatchError, printable, warn
+from shardmark.order.draws import Schedule
 
 BRANCH_SEPARATOR = " > "
 DIGEST_OF = "digest of "
@@ -42,6 +43,11 @@ def changes(then: Fingerprint, now: Fingerprint) -> list[str]:
     for source, gone, new in _unshared(then, now):
         found += [f"{source}removed {gone}"] * bool(gone) + [f"{source}added {new}"] * bool(new)
     return found
+
+
+def weights_line(schedule: Schedule) -> str:
+    """For the same report. The weights are written as ``mix`` takes them."""
+    return printable(f"the weights are now {schedule[0][1] if len(schedule) == 1 else dict(schedule)}")
 
 
 def _unshared(first: Fingerprint, second: Fingerprint) -> Iterator[tuple[str, str, str]]:

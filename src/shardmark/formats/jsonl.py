@@ -31,6 +31,7 @@ from shardmark.formats.reader import (
     StreamFiles,
     UnitSize,
 )
+from shardmark.formats.row_counts import RowCounts
 from shardmark.order.deal import Span
 from shardmark.order.sizes import SIZES
 from shardmark.pipeline.block import Block, Row, Skip, no_rows
@@ -38,12 +39,8 @@ from shardmark.pipeline.features import Caster
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.origins import Address
 from shardmark.storage.compression import CODECS, SAMPLE_BYTES, LineTooLong, decompress_head, estimate_size, read_head
-from shardmark.storage.fetch import REQUEST_BYTES, read_range, stream_range
+from shardmark.storage.fetch import read_range
 from shardmark.storage.retry import Retrier
-
-QUICK_LOCAL_BYTES = 64 << 20
-QUICK_REMOTE_BYTES = REQUEST_BYTES
-"""How much an error may read to find the number of its line."""
 
 _LENIENT = json.JSONDecoder()
 _LINES_THAT_PARSE_BY_CHANCE = 3  # a line that is cut after a colon takes the next one for its value
@@ -70,7 +67,7 @@ class JsonLinesReader(Reader):
         self._piece_bytes = SIZES.piece  # of a plain file
         self._casters: dict[tuple[str, ...], Caster] = {}  # by the columns that are wanted
         self._line_based: dict[int, bool] = {}
-        self._line_ends: dict[int, dict[int, int]] = {}  # for each file, how many lie before some bytes
+        self._line_ends = RowCounts()
 
     @classmethod
     def create(cls, stream: StreamFiles) -> "JsonLinesReader | None":
@@ -135,19 +132,16 @@ class JsonLinesReader(Reader):
         return start + sum(map(len, lines.split_lines(data)[:lines_in_front]))
 
     def row_number(self, address: Address, quickly: bool = False) -> int | None:
-        """Lines in front of a seek are counted only when someone asks, and then once."""
         if not address.anchor:
             return address.row
         file = self.files[address.file]
-        counted = self._line_ends.setdefault(address.file, {0: 0})
-        stop = address.anchor - 1  # the first line of the span follows the first line end from here on
-        start = max(offset for offset in list(counted) if offset <= stop)
-        if quickly and stop - start > (QUICK_REMOTE_BYTES if file.protocol else QUICK_LOCAL_BYTES):
-            return None
-        for data in stream_range(file, start, stop, self.retrier(), REQUEST_BYTES):
-            counted[start + len(data)] = counted[start] + lines.count_line_ends(data)
-            start += len(data)
-        return counted[stop] + 1 + address.row
+
+        def count(start: int, stop: int) -> tuple[int, int]:
+            return lines.count_line_ends(read_range(file, start, stop, self.retrier())), stop
+
+        # The first line of a span follows the first line end from the byte in front of its anchor on.
+        line_ends = self._line_ends.before(file, address.anchor - 1, count, quickly)
+        return None if line_ends is None else line_ends + 1 + address.row
 
     def unit_size(self, file: int) -> UnitSize | None:
         return None if self.access() == "seeking" else super().unit_size(file)

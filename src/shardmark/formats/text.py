@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from shardmark.errors import DataError, summary
 from shardmark.formats.byte_ranges import ByteRangeReader, byte_piece
 from shardmark.formats.reader import Bounds, FilePiece, Reading, StreamFiles, UnitSize
+from shardmark.formats.row_counts import RowCounts
 from shardmark.pipeline.block import Block, join
 from shardmark.pipeline.origins import Address
 from shardmark.storage import compression
@@ -47,7 +48,7 @@ class TextReader(ByteRangeReader):
     def __init__(self, stream: StreamFiles) -> None:
         super().__init__(stream)
         self._edge = _EDGES.get(stream.config.sample_by)  # a document has none
-        self._rows_before: dict[int, dict[int, int]] = {}  # for each file, how many rows lie before some bytes
+        self._rows = RowCounts()
 
     @classmethod
     def create(cls, stream: StreamFiles) -> "TextReader | None":
@@ -81,17 +82,14 @@ class TextReader(ByteRangeReader):
             begin = end
 
     def row_number(self, address: Address, quickly: bool = False) -> int | None:
-        """Rows in front of a seek are counted only when someone asks, and then once."""
         file, retrier = self.files[address.file], self.retrier()
-        counted = self._rows_before.setdefault(address.file, {0: 0})
-        begin = max(byte for byte in list(counted) if byte <= address.anchor)
-        if quickly and address.anchor - begin > REQUEST_BYTES:
-            return None
-        while begin < address.anchor:
-            end = min(address.anchor, self._next_edge(file, begin + REQUEST_BYTES, retrier))
-            counted[end] = counted[begin] + len(self._split(read_range(file, begin, end, retrier), begin, "replace"))
-            begin = end
-        return counted[begin] + address.row
+
+        def count(start: int, stop: int) -> tuple[int, int]:
+            edge = min(address.anchor, self._next_edge(file, stop, retrier))
+            return len(self._split(read_range(file, start, edge, retrier), start, "replace")), edge
+
+        rows = self._rows.before(file, address.anchor, count, quickly)
+        return None if rows is None else rows + address.row
 
     def _next_edge(self, file: File, byte: int, retrier: Retrier) -> int:
         """The first byte from this one on at which a row may begin."""

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from shardmark.errors import DataError, FetchError
 from shardmark.formats.reader import FULL, Access, Bounds, FilePiece, Footprint, Reader, Reading, UnitSize
+from shardmark.formats.row_counts import RowCounts
 from shardmark.formats.token_indexes import DocumentIndex, Edges, EqualLengths, read_array
 from shardmark.formats.token_layouts import Layout, TokenFile, UnknownType, layout_of
 from shardmark.order.seeds import digest
@@ -23,7 +24,6 @@ from shardmark.pipeline.lane import FaultPolicy
 from shardmark.pipeline.origins import Address
 from shardmark.pipeline.tokens import IGNORED, Tokens
 from shardmark.storage import compression
-from shardmark.storage.fetch import REQUEST_BYTES
 from shardmark.storage.files import Location
 from shardmark.storage.listing import Listing
 from shardmark.storage.retry import Retrier
@@ -70,7 +70,7 @@ class TokenReader(Reader):
         self._first_companions = np.cumsum([0, *map(len, beside)]).tolist()
         self._options = options
         self._layouts: dict[int, Layout] = {}
-        self._counted: dict[int, dict[int, int]] = {}  # for each file, the documents that begin before some tokens
+        self._documents = RowCounts()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_layouts": {}}
@@ -137,20 +137,17 @@ class TokenReader(Reader):
         return int(self._starts_in(address.file, layout, range(low, high), reading.retrier)[address.row])
 
     def row_number(self, address: Address, quickly: bool = False) -> int | None:
-        """Without an index, the separators in front of a seek are counted only when someone asks, and then once."""
-        if not address.anchor:
+        if not address.anchor:  # as with an index
             return address.row
         retrier = self.retrier()
         layout = self._layout(address.file, retrier)
-        counted = self._counted.setdefault(address.file, {0: 0})
-        stop, step = address.anchor // layout.dtype.itemsize, REQUEST_BYTES // layout.dtype.itemsize
-        start = max(token for token in list(counted) if token <= stop)
-        if quickly and stop - start > step:
-            return None
-        for low in range(start, stop, step):
-            tokens = range(low, min(stop, low + step))
-            counted[tokens.stop] = counted[low] + len(self._starts_in(address.file, layout, tokens, retrier))
-        return counted[stop] + address.row
+
+        def count(start: int, stop: int) -> tuple[int, int]:
+            tokens = range(start // layout.dtype.itemsize, stop // layout.dtype.itemsize)
+            return len(self._starts_in(address.file, layout, tokens, retrier)), stop
+
+        documents = self._documents.before(self.files[address.file], address.anchor, count, quickly)
+        return None if documents is None else documents + address.row
 
     def pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
         if not self.files[reading.span.file].size and not self._beside[reading.span.file]:

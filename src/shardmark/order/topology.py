@@ -58,9 +58,8 @@ class Topology:
         """Whether each rank can fill its batches from its own lanes, while none is dry."""
 
         self._position = position
-        self._period = math.gcd(
-            self.step_size, lanes * turn_length
-        )  # after which a rank's batches fall on the same samples
+        # After so many samples, a rank's batches fall on the same lanes again.
+        self._period = math.gcd(self.step_size, lanes * turn_length)
         # The first way to share: all ranks read the lanes that are left when each has as many as the others.
         self._first_shared = lanes if hands_over or self.divides else lanes - lanes % world_size
         # The second: ranks take the batches in order, and each reads the lanes that its batches touch.

@@ -11,7 +11,7 @@ from dataclasses import replace as with_fields
 import msgspec
 from msgspec.structs import replace
 
-from shardmark.checkpoint.fingerprint import changes, outermost
+from shardmark.checkpoint.fingerprint import changes, outermost, weights_line
 from shardmark.checkpoint.plan import (
     Kind,
     MixturePlan,
@@ -24,7 +24,7 @@ from shardmark.checkpoint.plan import (
     find,
     main_mixture,
 )
-from shardmark.checkpoint.state import LaneCursor, LastChange, State, Totals
+from shardmark.checkpoint.state import Fingerprint, LaneCursor, LastChange, State, Totals
 from shardmark.errors import StateMismatchError
 from shardmark.order.seeds import digest
 from shardmark.planning import matching, weights
@@ -149,14 +149,26 @@ class Change:
         lines += [f"source {name!r} is no longer read" for name in then if name not in names]
         lines += [f"source {name!r} starts from its beginning" for name in now if name not in names.values()]
 
-        shared = saved.fingerprint.keys() & fresh.fingerprint.keys()
-        with_more_files = {old for old, match in self._matches.items() if match.added}  # their first line is told above
-        lines += changes(
-            *({name: each.fingerprint[name][name in with_more_files :] for name in shared} for each in (saved, fresh))
-        )
+        lines += changes(*self._comparable_fingerprints())
         if fresh.weights and saved.weights != fresh.weights:
-            lines.append(f"the weights are now {fresh.weights}")
+            lines.append(weights_line(fresh.weights))
         return tuple(lines)
+
+    def _comparable_fingerprints(self) -> tuple[Fingerprint, Fingerprint]:
+        """The saved one and today's, of the branches that both have, under today's names."""
+        saved, now = self._saved.fingerprint, dict(self._fresh.fingerprint)
+        then = {name: lines for name, lines in saved.items() if not name or name not in self._matches}
+        for old, (branch, _, added) in self._matches.items():
+            first = 1 if added else 0  # the line of the files, whose number has a line of its own in the report
+            lines, now[branch] = saved.get(old, [])[first:], now.get(branch, [])[first:]
+            if branch and not old:  # the whole recipe has become one source of a mixture
+                then[""], now[""] = lines, now.pop(branch) + now[""]
+            elif old and not branch:  # the other way round
+                then[""] = lines + then[""]
+            else:
+                then[branch] = lines
+        shared = then.keys() & now.keys()
+        return {name: then[name] for name in shared}, {name: now[name] for name in shared}
 
     def _match_sources(self) -> matching.Matches:
         builder = self._planner.builder
@@ -182,7 +194,7 @@ class Change:
         for cursor in self._saved.cursors.values():
             for name, totals in cursor.totals.items():
                 passes[self._todays_name(name)] = max(passes.get(self._todays_name(name), 0), totals.passes)
-        return Notes(weights.noted_first_draws(self._saved, mixture) if mixture else {}, passes)
+        return Notes(weights.noted_first_draws(self._saved, mixture), passes)
 
     def _todays_name(self, old_branch: str) -> str:
         return self._matches[old_branch].branch if old_branch in self._matches else old_branch

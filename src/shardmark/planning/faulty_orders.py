@@ -61,7 +61,7 @@ class Faults:
         """Those from which a new plan can go on: of the sources, and of stages that counted rows rightly."""
         mixture = main_mixture(self._tree)
         passes = {name: totals.passes for name, totals in self._state.totals().items()}
-        notes = Notes(weights.noted_first_draws(self._state, mixture) if mixture else {}, passes)
+        notes = Notes(weights.noted_first_draws(self._state, mixture), passes)
         return list(self._bottoms(own_top_level(self._state, self._tree), notes))
 
     def _is_faulty(self, node: NodePlan, lanes: int) -> bool:

@@ -254,7 +254,7 @@ def bottom_levels(state: State, old: OldPlan) -> list[Level]:
     """Of a state that was saved after a change, whose seeds and repeats no plan can describe."""
     assert state.plan.tree
     mixture = main_mixture(state.plan.tree)
-    notes = Notes(weights.noted_first_draws(state, mixture) if mixture else {}, {})
+    notes = Notes(weights.noted_first_draws(state, mixture), {})
 
     def bottom_of(chain: Chain, level: Level) -> Level:
         if chain.key is not None:

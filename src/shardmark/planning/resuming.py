@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from shardmark.checkpoint.cursor import require
-from shardmark.checkpoint.fingerprint import changes, check_same_recipe, option_lines, outermost
+from shardmark.checkpoint.fingerprint import changes, check_same_recipe, option_lines, outermost, weights_line
 from shardmark.checkpoint.plan import DealPlan, find, main_mixture
 from shardmark.checkpoint.state import State
 from shardmark.errors import StateMismatchError, warn
@@ -135,7 +135,8 @@ def _lines_at_start(saved: State, fresh: State) -> tuple[str, ...]:
     then, now = ({name: [each.digest] for name, each in state.contents.items()} for state in (saved, fresh))
     lines += ["the files have other contents"] * any(then[name] != now[name] for name in then.keys() & now.keys())
     lines += [f"the lanes were {saved.lanes} and are {fresh.lanes}"] * (saved.lanes != fresh.lanes)
-    lines += [f"the weights are now {fresh.weights}"] * (saved.weights != fresh.weights)
+    if fresh.weights and saved.weights != fresh.weights:
+        lines.append(weights_line(fresh.weights))
     return tuple(lines)
 
 

@@ -43,8 +43,10 @@ def with_main_mixture(tree: NodePlan, **fields: object) -> NodePlan:
     )
 
 
-def noted_first_draws(state: State, mixture: MixturePlan) -> dict[int, FirstDraws]:
+def noted_first_draws(state: State, mixture: MixturePlan | None) -> dict[int, FirstDraws]:
     """By the lane of the mixture, which is a team if its rows are dealt out."""
+    if mixture is None:
+        return {}
     noted: dict[int, FirstDraws] = {}
     for lane, cursor in sorted(state.cursors.items()):
         noted[lane % mixture.lanes] = cursor.first_draws | noted.get(lane % mixture.lanes, {})

@@ -15,9 +15,9 @@ from shardmark.sources.source import Source
 _MOST_SOURCES = 3
 _MOST_SHARES = 10
 _RESUME = {
-    "seeking": "seeks, and reads again one window and {places} pieces of files a lane",
-    "decompressing": "decompresses {places} files a lane up to their offsets, unparsed, and reads again one window",
-    "replaying": "replays {places} shards a lane from their starts",
+    "seeking": "seeks to {places} places in the files for each lane, and reads its last shuffle buffer again",
+    "decompressing": "decompresses {places} files for each lane, and reads its last shuffle buffer again",
+    "replaying": "replays {places} shards for each lane from their starts",
 }
 
 
@@ -86,10 +86,10 @@ def _some_of(names: list[str]) -> str:
 
 def _summary(sources: list[dict[str, Any]]) -> str:
     files, nbytes = (sum(source[key] for source in sources) for key in ("files", "bytes"))
-    lanes = ", ".join(map(str, sorted({source["read as so many lanes"] for source in sources})))
+    lanes = ", ".join(map(str, sorted({source["lanes that read it"] for source in sources})))
     first = sources[0]
     size = f"{files:,} {first['format']} files of {nbytes / 1e6:,.0f} MB"
-    return f"{size}; read by: {first['read by']}; read as so many lanes: {lanes}"
+    return f"{size}; read by: {first['read by']}; lanes that read it: {lanes}"
 
 
 def render(plan: Mapping[str, Any], indent: str = "") -> str:
@@ -110,7 +110,7 @@ def _source_plan(source: Source, stages: list[str], places: int, teams: int) -> 
         "files": len(reader.files),
         "bytes": sum(file.size for file in reader.files),
         "read by": reader.access(),
-        "read as so many lanes": teams,
+        "lanes that read it": teams,
         "stages": stages,
         "resume": _RESUME[reader.access()].format(places=places),
     }

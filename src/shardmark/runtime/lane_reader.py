@@ -75,9 +75,8 @@ class LaneReader:
     def _take(self, count: int) -> Block:
         block = self._samples.take(count)
         self._count += len(block)
-        self._totals = {
-            name: Totals(*astuple(each)) for name, each in self._totals.items()
-        }  # cursors hold the old ones
+        # Earlier cursors hold the old totals, so those must not change.
+        self._totals = {name: Totals(*astuple(each)) for name, each in self._totals.items()}
         credited = sum_credits(block.tags)
         for key, (rows, _) in credited.items():
             source, passes = source_and_pass(key)

@@ -89,9 +89,8 @@ class ByTime(PlaceReader[TimeCursor]):
             if self._sorts and block.tags:
                 order, nbytes = np.argsort(times, kind="stable"), 0 if block.table is None else block.nbytes
                 times = times[order]
-                if (
-                    nbytes <= _SMALL_INTERVAL_BYTES
-                ):  # a larger interval is sorted a part at a time, and so never held twice
+                # A larger interval is sorted a part at a time, and so never held twice.
+                if nbytes <= _SMALL_INTERVAL_BYTES:
                     block, order = block.pick(order), None
             start, after = 0, interval.start
             while after < interval.stop:

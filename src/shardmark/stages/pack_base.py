@@ -17,7 +17,7 @@ from shardmark.pipeline.stage import S, Stage
 from shardmark.pipeline.tokens import IGNORED
 from shardmark.stages.pack_documents import Documents
 from shardmark.stages.pack_groups import Group, Stretch
-from shardmark.stages.pack_losses import check_features
+from shardmark.stages.pack_media import check_features
 from shardmark.stages.pack_options import Packing
 from shardmark.stages.pack_sequences import SequenceFormat
 from shardmark.stages.tokenize import special_id

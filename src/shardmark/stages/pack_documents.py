@@ -18,7 +18,7 @@ from shardmark.pipeline.lane import FaultPolicy, Lane
 from shardmark.pipeline.origins import Tag, first_code
 from shardmark.pipeline.tokens import IGNORED
 from shardmark.stages.pack_groups import Arrays, Group
-from shardmark.stages.pack_losses import MODEL_INPUTS, check_rows
+from shardmark.stages.pack_media import MODEL_INPUTS, check_rows
 
 _NOT_CARRIED = ("input_ids", "attention_mask", "position_ids")  # the last two would be wrong after packing
 _NO_LIST = -1  # in place of a length

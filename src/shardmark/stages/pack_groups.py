@@ -29,7 +29,7 @@ class Group:
         self.first_label = first_label
         self.lengths: list[int] = lengths.tolist()
         self.edges: list[int] = [0, *np.cumsum(lengths).tolist()]
-        self._are_plain = set(map(type, tags)) == {int}
+        self.has_plain_tags = set(map(type, tags)) == {int}  # each document is one whole row
 
     def __len__(self) -> int:
         return len(self.tags)
@@ -94,7 +94,7 @@ def trace_of(sequence: Sequence[Stretch]) -> Trace:
         group, start, _, first, after = stretch
         tags: Any = group.tags[first:after]
         first_rows = start == group.edges[first]
-        if group._are_plain:
+        if group.has_plain_tags:
             codes += tags
             credits += zip(tags, [int(first_rows), *[1] * (after - first - 1)], stretch.lengths())
             continue

@@ -187,8 +187,7 @@ class Caller:
 
     def _failure(self, error: Exception, tag: Tag) -> DataError:
         where = " on the batch that begins here" if self._call.batched else ""
-        name = getattr(self._call.function, "__name__", type(self._call.function).__name__)
-        return self._lane.error(f"the function {name} failed{where}: {summary(error)}", tag)
+        return self._lane.error(f"the function {self._call.function_name} failed{where}: {summary(error)}", tag)
 
 
 def _as_rows(columns: Mapping[str, Any]) -> list[dict[str, Any]]:

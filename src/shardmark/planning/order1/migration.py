@@ -35,7 +35,7 @@ def migrate(state: State, fresh: State, planner: Planner) -> list[Level] | None:
     state.plan = replace(state.plan, tree=tree)
     tops = bottom_levels(state, old) if old.new_start else [alone.own_top_level(state, tree)]
     mixture = main_mixture(tree)
-    notes = Notes(weights.noted_first_draws(state, mixture) if mixture else {}, alone.passes_to_finish(state, tree))
+    notes = Notes(weights.noted_first_draws(state, mixture), alone.passes_to_finish(state, tree))
     levels = [level for top in tops for level in _levels_at_sources(top, notes)]
 
     state.findings = {}
