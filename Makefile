@@ -31,17 +31,21 @@ QUICK = tests/order tests/pipeline tests/checkpoint/test_state.py tests/runtime/
 	tests/hf/test_translation.py::test_each_method_gives_the_same_rows \
 	tests/runtime/test_resume.py::test_each_format_gives_the_files_rows_and_resumes \
 	tests/runtime/test_resume.py::test_each_stage_resumes_at_every_step
+# make test gives each of these a process of its own, and one more to all other tests. The slowest come first.
+# A process that has imported every framework and run a thousand tests takes ten times as long over each fork.
+PARTS = storage compatibility distributed stages fairness formats integrations test_examples.py model changes meaning \
+	test_docs.py loader habits runtime
 # Three test processes keep two cores busy, since many tests wait for a timeout, a retry or another process.
 JOBS ?= 3
 # The tests fork thousands of times, which takes half as long if glibc keeps the heap in huge pages.
-test-newest test-oldest test-matrix: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
+test test-newest test-oldest test-matrix: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 PYTEST = pytest -q -n $(JOBS) --dist worksteal
 
 # Compiling every installed module takes minutes. Python compiles and keeps those that it imports.
 INSTALL = install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint test-newest test-oldest test-matrix api docs notebooks bench
+.PHONY: demo check test lint other-parts test-newest test-oldest test-matrix api docs notebooks bench
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/python examples/pretrain.py $(ARGS)
@@ -50,7 +54,13 @@ check: .venv/ready
 	$(MAKE) -j2 lint test-newest JOBS=2 ARGS="$(QUICK)"
 
 test: .venv/ready
-	$(MAKE) -j3 lint docs test-newest
+	@$(MAKE) --jobs $(JOBS) --keep-going --output-sync --no-print-directory lint $(PARTS:%=part-%) other-parts docs
+
+part-%: .venv/ready
+	.venv/bin/pytest -q tests/$*
+
+other-parts: .venv/ready
+	.venv/bin/pytest -q $(PARTS:%=--ignore=tests/%)
 
 test-newest: .venv/ready
 	.venv/bin/$(PYTEST) $(ARGS)

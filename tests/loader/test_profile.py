@@ -110,8 +110,8 @@ def test_a_slow_rank_is_named_by_the_others(folder):
     assert on_ranks(2, run) == ["waiting for other ranks", "collating"]
 
 
-def test_explain_of_many_sources_fits_a_screen(folder, tmp_path):
-    kinds = [recipe(folder), recipe(write(tmp_path, [30], "jsonl.gz"))]
+def test_explain_of_many_sources_fits_a_screen(tmp_path):
+    kinds = [recipe(write(tmp_path / "a", [700, 3, 270], group=500)), recipe(write(tmp_path / "b", [300], "jsonl.gz"))]
     sources = {f"source {number}": kinds[number % 9 == 0].shuffle(number) for number in range(71)}
     lines = (
         StatefulDataLoader(mix(sources, {name: 1 + (name == "source 9") for name in sources}), 4).explain().splitlines()

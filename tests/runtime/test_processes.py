@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+import torch
 from support import ids, noise, recipe, resumed, saved, take, write
 from torch_datasets import Augmented, Counting
 
@@ -166,3 +167,16 @@ def test_a_fork_while_another_loader_splits_lines_does_not_deadlock(tmp_path, mo
     finally:
         may_leave.set()
         thread.join()
+
+
+def test_tensors_of_any_type_and_shape_leave_a_worker_as_they_are(tmp_path):
+    def tensors(rows):
+        table = torch.arange(rows[0]["id"], rows[0]["id"] + 40_000).reshape(-1, 4)  # larger than a frame of pickle
+        kinds = (torch.bool, torch.uint8, torch.int32, torch.float16, torch.bfloat16, torch.float64, torch.complex64)
+        return [table, table.T, table[::3, 1], table[2, 2], table[:0], *(table[:3].to(kind) for kind in kinds)]
+
+    data = recipe(write(tmp_path, [5, 1, 9]), lanes=1)
+    alone, in_a_worker = (list(StatefulDataLoader(data, 3, collate_fn=tensors, num_workers=n)) for n in (0, 1))
+    torch.testing.assert_close(in_a_worker, alone, rtol=0, atol=0)
+    in_a_worker[0][0] += 1  # it owns its memory
+    assert torch.equal(in_a_worker[0][1], alone[0][1])

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 
 from shardmark.pipeline.media import reduce_decoder
@@ -16,13 +17,18 @@ class _TensorsAsBytes:
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and value.layout is torch.strided and value.is_cpu and not value.requires_grad:
             try:
-                return torch.from_numpy, (value.contiguous().numpy(),)
+                array = value.contiguous().numpy()
+                return _tensor_of, (array.shape, array.dtype.char, pickle.PickleBuffer(array.data))
             except (TypeError, RuntimeError):  # a type that numpy lacks
                 pass
         if reduced := reduce_decoder(value):
             return reduced
         inherited = getattr(super(), "reducer_override", None)
         return inherited(value) if inherited else NotImplemented
+
+
+def _tensor_of(shape: tuple[int, ...], dtype: str, data: bytearray) -> torch.Tensor:
+    return torch.from_numpy(np.ndarray(shape, dtype, data))
 
 
 class _ByName(_TensorsAsBytes, pickle.Pickler):

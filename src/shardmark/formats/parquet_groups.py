@@ -204,14 +204,9 @@ class GroupDecoder:
 
     def _block(self, batch: pa.RecordBatch, first_row: int, compact: list[str]) -> Block:
         # A copy of the exact size. The decoder's buffers grow by doubling, and would keep half as much again in use.
-        # It is long-lived, and in Arrow's own pool each would cost fresh pages, which take longer than the copy.
-        copied = pa.concat_batches([batch], pa.system_memory_pool()) if batch.num_columns else batch
-        table = pa.Table.from_batches([copied])
-        code = self._reading.first_code()
-        block = Block(
-            self._columns.caster.table(table, compact), list(range(code + first_row, code + first_row + len(batch)))
-        )
-        block.features = self._columns.caster.features
+        table = pa.Table.from_batches([pa.concat_batches([batch]) if batch.num_columns else batch])
+        caster, code = self._columns.caster, self._reading.first_code() + first_row
+        block = Block(caster.table(table, compact), list(range(code, code + len(batch))), features=caster.features)
         if self._condition is None:
             return block
         tested = table.select(self._columns.tested).append_column(_ROW_NUMBERS, pa.array(np.arange(len(batch))))

@@ -5,8 +5,6 @@ import tarfile
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import groupby
-from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,16 +78,23 @@ def _key_of(member: Member) -> str:
 def _in_groups(members: Iterator[Member], piece_bytes: int) -> Iterator[list[list[Member]]]:
     """The samples of each piece. Those in front of a fault come first, and then the error."""
     samples: list[list[Member]] = []
-    nbytes = 0
+    sample: list[Member] = []  # which is whole only once another has begun
+    last_key, nbytes = "", 0
     try:
-        keyed = ((key, member) for member in members if (key := _key_of(member)))
-        for _, group in groupby(keyed, key=itemgetter(0)):
-            samples.append([member for _, member in group])
-            nbytes += sum(tarfile.BLOCKSIZE + len(member.data) for member in samples[-1])
-            if nbytes >= piece_bytes:
-                yield samples
-                samples, nbytes = [], 0
+        for member in members:
+            if not (key := _key_of(member)):
+                continue
+            if key != last_key and sample:
+                samples.append(sample)
+                sample = []
+                if nbytes >= piece_bytes:
+                    yield samples
+                    samples, nbytes = [], 0
+            sample.append(member)
+            last_key = key
+            nbytes += tarfile.BLOCKSIZE + len(member.data)
     except CORRUPT_ARCHIVE:
         yield from filter(None, [samples])
         raise
-    yield from filter(None, [samples])
+    if sample:
+        yield [*samples, sample]

@@ -20,7 +20,7 @@ from shardmark.pipeline.origins import Tag
 
 Row = dict[str, Any]
 Data: TypeAlias = "pa.Table | list[Row]"
-_WIDE_ROW_BYTES = 1024
+_WIDE_VALUE_BYTES = 1024  # on average over the columns, since a slice costs as much again for each
 _MEASURED_SPOTS = (0.02, 0.15, 0.37, 0.46, 0.71, 0.93)  # uneven, so that they follow no pattern of the rows
 _VIEW_TYPE_IDS = {
     view.id for view in (pa.string_view(), pa.binary_view(), pa.list_view(pa.null()), pa.large_list_view(pa.null()))
@@ -79,7 +79,7 @@ class Block:
         """Of a block that has nothing left to decode."""
         if isinstance(self.data, list):
             return list(dict.fromkeys(chain.from_iterable(self.data)))
-        return list(self.data.column_names)
+        return list(self.data.schema.names)  # which is several times as quick as ``column_names``
 
     def column(self, name: str) -> list[Any]:
         if self.table is not None and not self.decode:
@@ -167,7 +167,7 @@ def plain_rows(data: Data) -> list[Row]:
         return data
     if not data.num_columns:
         return [{} for _ in range(len(data))]
-    names = data.column_names
+    names = data.schema.names
     columns = [column.to_pylist() for column in data.columns]
     return [dict(zip(names, values)) for values in zip(*columns)]
 
@@ -207,7 +207,7 @@ def _take(table: pa.Table, indices: NDArray[np.intp], nbytes: int | None) -> pa.
         return table.take(indices)
     batches = table.to_batches()
     starts = np.cumsum([0, *map(len, batches)])
-    if (table.nbytes if nbytes is None else nbytes) > _WIDE_ROW_BYTES * len(table):
+    if (table.nbytes if nbytes is None else nbytes) > _WIDE_VALUE_BYTES * len(table) * table.num_columns:
         return _take_wide_rows(batches, starts, indices)
 
     # Take each batch's rows in their stored order, and then put them in the wanted one.

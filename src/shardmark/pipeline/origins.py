@@ -80,7 +80,7 @@ class Trace(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return sum(rows for _, rows, _ in self.credits)
+        return self.credits[0][1] if len(self.credits) == 1 else sum(rows for _, rows, _ in self.credits)
 
 
 class SharedCodes(tuple[int, ...]):

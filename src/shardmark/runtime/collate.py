@@ -69,7 +69,7 @@ def _from_columns(block: Block) -> dict[str, Any] | None:
     if block.decode or any(column.null_count for column in columns):
         return None
     try:
-        return dict(zip(table.column_names, map(_collate_column, columns)))
+        return dict(zip(table.schema.names, map(_collate_column, columns)))
     except UnicodeDecodeError:  # the rows will say which one it is
         return None
 
@@ -91,7 +91,7 @@ def _from_plain_rows(rows: list[Any]) -> dict[str, Any] | None:
 
 def _collate_column(column: pa.ChunkedArray) -> Any:
     array = column.chunk(0) if column.num_chunks == 1 else column  # which converts itself several times as fast
-    if pa.types.is_signed_integer(kind := column.type):
+    if pa.types.is_signed_integer(kind := array.type):
         return torch.from_numpy(array.to_numpy().astype(np.int64))
     if pa.types.is_floating(kind):
         return torch.from_numpy(array.to_numpy().astype(np.float64))

@@ -5,11 +5,14 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import msgspec
+from msgspec.structs import astuple
+
 from shardmark import timing
-from shardmark.checkpoint.state import LaneCursor, State
+from shardmark.checkpoint.state import LaneCursor, State, Totals
 from shardmark.distributed.wire import dumps
 from shardmark.pipeline.block import Skip
-from shardmark.pipeline.origins import Tag
+from shardmark.pipeline.origins import Tag, Trace
 from shardmark.storage.retry import Notice
 
 Work = Callable[[Any], Generator[Any, None, None]]
@@ -41,6 +44,13 @@ class Turn(NamedTuple):
     pickled_samples: bytes | None = None  # of a collated turn, if the job keeps them and they can be pickled
     signature: str | None = None  # of its samples, while copies of a foreign iterable are being compared
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its records travel as plain tuples, since pickle takes longer over each class than over a few rows."""
+        count, bookmark, totals, *others = astuple(self.cursor)
+        cursor = count, msgspec.to_builtins(bookmark), {name: astuple(each) for name, each in totals.items()}, *others
+        tags = [tag if type(tag) is int else tuple(tag) for tag in self.tags]  # type: ignore[arg-type]
+        return _turn_of, (self[:5], tags, cursor, self[7:])
+
     @property
     def stop(self) -> int:
         return self.start + self.size
@@ -58,6 +68,13 @@ class Turn(NamedTuple):
                 "Make them plain values, arrays or tensors."
             )
         return list(pickle.loads(self.pickled_samples))
+
+
+def _turn_of(first_fields: Any, tags: list[Any], cursor: Any, last_fields: Any) -> Turn:
+    count, bookmark, totals, *others = cursor
+    typed_cursor = LaneCursor(count, bookmark, {name: Totals(*each) for name, each in totals.items()}, *others)
+    typed_tags = [tag if type(tag) is int else Trace._make(tag) for tag in tags]
+    return Turn._make((*first_fields, typed_tags, typed_cursor, *last_fields))
 
 
 def pickle_samples(samples: list[Any]) -> bytes | None:

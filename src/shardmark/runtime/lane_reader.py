@@ -4,9 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import msgspec
 from msgspec.structs import astuple
-from torch.utils.data import get_worker_info
 
 from shardmark.checkpoint.state import LaneCursor, State, Totals
 from shardmark.errors import StateMismatchError
@@ -47,10 +45,7 @@ class LaneReader:
             block = Block(lane.rows(block), block.tags, block.skips)
             pickled = pickle_samples(block.rows())
         payload = collate(lane, block, start + self._shift) if collate else lane.rows(block)
-        bookmark: object = self._samples.bookmark()
-        if get_worker_info():
-            bookmark = msgspec.to_builtins(bookmark)  # plain lists pickle several times faster
-        cursor = LaneCursor(self._count, bookmark, self._totals, lane.weights.first_draws, self._done())
+        cursor = LaneCursor(self._count, self._samples.bookmark(), self._totals, lane.weights.first_draws, self._done())
         notices = lane.context.take_notices()
         return Turn(
             lane.index, start, len(block), payload, bool(collate), block.tags, cursor, block.skips, notices, pickled

@@ -105,6 +105,6 @@ def _joined(stretches: list[Stretch]) -> Arrays:
     columns = {}
     for name in stretches[0].group.arrays:
         parts = [group.arrays[name][start:stop] for group, start, stop, _, _ in stretches]
-        are_whole = np.result_type(*{part.dtype for part in parts}).kind in "iu"
+        are_whole = any(part.dtype.kind in "iu" for part in parts) and all(part.dtype.kind != "f" for part in parts)
         columns[name] = np.concatenate(parts, dtype=np.int64 if are_whole else None)
     return columns

@@ -41,7 +41,7 @@ def count_tokens(block: Block, credited: dict[int, tuple[int, int]]) -> dict[int
 
 
 def _has_ids(block: Block) -> bool:
-    first = block.data[0] if block.table is None else block.table.column_names
+    first = block.data[0] if block.table is None else block.table.schema.names
     return isinstance(first, dict | list) and "input_ids" in first
 
 

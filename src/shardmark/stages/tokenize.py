@@ -16,7 +16,7 @@ from shardmark.errors import DataError
 from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.node import AnyNode, Blocks
-from shardmark.pipeline.origins import Tag, Trace, trace
+from shardmark.pipeline.origins import Tag, Trace
 from shardmark.pipeline.stage import Stage, StageCursor
 from shardmark.pipeline.stream import RowStream
 from shardmark.pipeline.tokens import Tokens
@@ -146,7 +146,6 @@ def special_id(node: AnyNode, name: str) -> int | None:
 
 
 def _with_tokens(tag: Tag, tokens: int) -> Tag:
-    origin = trace(tag)
-    if not origin.codes:
-        return tag
-    return Trace(origin.codes, ((origin.codes[0], origin.rows, tokens),))
+    if isinstance(tag, int):
+        return Trace((tag,), ((tag, 1, tokens),))
+    return Trace(tag.codes, ((tag.codes[0], tag.rows, tokens),)) if tag.codes else tag

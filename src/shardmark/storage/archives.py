@@ -48,35 +48,42 @@ def _tar_members(raw: BinaryIO, codec: str | None) -> Iterator[Member]:
     while _skip_zeros(plain):
         start = plain.tell()
         with tarfile.open(fileobj=plain, mode="r:") as archive:
-            while found := _next_member(archive, plain):
-                name, data = found
-                if data is not None:
-                    yield Member(name, data, raw.tell() if codec else archive.offset, not codec)
+            for name, data in _files_in(archive, plain):
+                yield Member(name, data, raw.tell() if codec else archive.offset, not codec)
             if archive.offset == start:  # tarfile takes a damaged header for the end, so each next round looks at it
                 raise tarfile.ReadError("a header is damaged")
             plain.seek(archive.offset)
 
 
-def _next_member(archive: Any, plain: BinaryIO) -> tuple[str, bytes | None] | None:
-    """Its name, and its bytes if it is a file. tarfile is slow, so it gets only the headers that are not plain ones."""
-    if archive.firstmember is None:
-        if not archive.pax_headers and (header := _plain_header(plain, archive.offset)):
-            name, size = header
-            data = _read_exactly(plain, size)
-            archive.offset = plain.tell() + -size % tarfile.BLOCKSIZE
-            return name, data
+def _files_in(archive: Any, plain: BinaryIO) -> Iterator[tuple[str, bytes]]:
+    """Their names and bytes. tarfile is slow, so it gets only the headers that are not plain ones."""
+    while member := archive.next():
+        archive.members.clear()
+        if member.isreg():
+            yield member.name, _content(archive, member, plain)
+        if not archive.pax_headers:
+            yield from _plain_files(archive, plain)
         plain.seek(archive.offset - 1)  # so that tarfile checks that the member in front is whole
-    member = archive.next()
-    archive.members.clear()
-    return (member.name, _content(archive, member, plain) if member.isreg() else None) if member else None
 
 
-def _plain_header(plain: BinaryIO, start: int) -> tuple[str, int] | None:
-    """The name and the size of an ordinary file, if one begins here."""
-    plain.seek(start)
-    block = plain.read(tarfile.BLOCKSIZE)
-    if _is_short_extension(block) and _TIMES_ONLY.fullmatch(plain.read(tarfile.BLOCKSIZE)):
-        block = plain.read(tarfile.BLOCKSIZE)
+def _plain_files(archive: Any, plain: BinaryIO) -> Iterator[tuple[str, bytes]]:
+    """The ordinary files that follow each other from the archive's offset on. It moves that offset past each."""
+    plain.seek(archive.offset)
+    padding = 0  # after the last file
+    while True:
+        block, header_bytes = plain.read(padding + tarfile.BLOCKSIZE)[padding:], tarfile.BLOCKSIZE
+        if _is_short_extension(block) and _TIMES_ONLY.fullmatch(plain.read(tarfile.BLOCKSIZE)):
+            block, header_bytes = plain.read(tarfile.BLOCKSIZE), 3 * tarfile.BLOCKSIZE
+        if not (header := _plain_header(block)):
+            return
+        name, size = header
+        data, padding = _read_exactly(plain, size), -size % tarfile.BLOCKSIZE
+        archive.offset += header_bytes + size + padding
+        yield name, data
+
+
+def _plain_header(block: bytes) -> tuple[str, int] | None:
+    """The name and the size of an ordinary file, if this is the header of one."""
     if block[156:157] != tarfile.REGTYPE or not _has_its_checksum(block) or block[345] or not block[:100].isascii():
         return None
     name, size = block[:100].partition(b"\0")[0].decode(), block[124:136].strip(b" \0")

@@ -105,7 +105,7 @@ class OpenStreams:
 
     def request_bytes(self, file: File, in_a_row: int) -> int:
         """Requests grow while a file is read without a seek, so that a short look stays cheap."""
-        if not in_a_row:
+        if not in_a_row or not (file.protocol or file.codec):
             return FIRST_REQUEST_BYTES
         return max(_LEAST_REQUEST_BYTES, min(REQUEST_BYTES, in_a_row, self.share) if file.protocol else 0)
 
