@@ -17,7 +17,7 @@ import sys
 import tempfile
 import traceback
 import weakref
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from itertools import islice
 from multiprocessing.connection import wait
@@ -138,9 +138,11 @@ def megabyte_of(nbytes, reads_ahead=False):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below those that the system hands out, any of which another test's connection may take a moment later."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", random.SystemRandom().randrange(10_000, 30_000)))
+            return probe.getsockname()[1]
 
 
 def on_ranks(world_size, function, seconds=120):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
@@ -67,6 +67,7 @@ class JsonLinesReader(Reader):
         self._piece_bytes = SIZES.piece  # of a plain file
         self._casters: dict[tuple[str, ...], Caster] = {}  # by the columns that are wanted
         self._line_based: dict[int, bool] = {}
+        self._plain_sizes: dict[int, int | None] = {}  # of compressed files
         self._line_ends = RowCounts()
 
     @classmethod
@@ -180,13 +181,10 @@ class JsonLinesReader(Reader):
     def _compressed_pieces(self, reading: Reading) -> Iterator[FilePiece]:
         file, bounds = self.files[reading.span.file], reading.bounds
         raw = reading.open(file)
-        sample = raw.read(SAMPLE_BYTES)
-        if not _looks_line_based(decompress_head(file, io.BytesIO(sample))):
+        size = self._plain_size(reading.span.file, raw)
+        if size is None:
             yield from self._fallback.pieces(reading, 0)
             return
-        size = max(1, estimate_size(file, sample))
-        del sample  # or each open place would hold it
-        raw.seek(0)  # within the first request, which is still held
         chunks = lines.read_compressed(file, raw, is_fine=not self.is_small())
         if file.codec == "zstd" and not file.protocol and not self.is_small():
             chunks = lines.several_at_a_time(chunks, reading.lane.context.streams)
@@ -205,6 +203,15 @@ class JsonLinesReader(Reader):
             raise
         except DataError as error:
             yield FilePiece.of(no_rows(self.policy.reject(error, reading.lane.branch, 0, 1)), begin, begin + 1)
+
+    def _plain_size(self, number: int, raw: BinaryIO) -> int | None:
+        """About how large a file is once decompressed, or None if it has no lines. Finding out takes a megabyte."""
+        if number not in self._plain_sizes:
+            file, sample = self.files[number], raw.read(SAMPLE_BYTES)
+            raw.seek(0)  # within the first request, which is still held
+            has_lines = _looks_line_based(decompress_head(file, io.BytesIO(sample)))
+            self._plain_sizes[number] = max(1, estimate_size(file, sample)) if has_lines else None
+        return self._plain_sizes[number]
 
     def _load(
         self,

@@ -8,8 +8,7 @@ Two properties here look at their caller's frame, because accelerate has no hook
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -97,19 +96,18 @@ class AcceleratedLoader:
         self._accelerator = accelerator
         self._device = accelerator.device if device_placement else None
 
-    @contextmanager
-    def _as_active_loader(self) -> Iterator[None]:
-        """For the length of a loop, make this the loader whose ``end_of_dataloader`` accelerate looks at."""
+    def _as_active_loader(self) -> ExitStack:
+        """For the length of a loop, make this the loader whose ``end_of_dataloader`` accelerate looks at.
+
+        It is no generator, since in Python 3.10 a loop that is left early would then keep the loader alive in a cycle.
+        """
         self.end_of_dataloader = False
         self.remainder = -1
-        gradients = self._accelerator and self._accelerator.gradient_state
-        if gradients:
+        at_the_end = ExitStack()
+        if gradients := self._accelerator and self._accelerator.gradient_state:
             gradients._add_dataloader(self)
-        try:
-            yield
-        finally:
-            if gradients and gradients.initialized:
-                gradients._remove_dataloader(self)
+            at_the_end.callback(lambda: gradients.initialized and gradients._remove_dataloader(self))
+        return at_the_end
 
     def _to_device(self, batch: Any) -> Any:
         if self._device is None:
