@@ -37,6 +37,11 @@ class SequenceFormat:
 
     def columns(self, sequences: "Sequence[PackedSequence]") -> dict[str, torch.Tensor]:
         """A tensor for each column, with a row for each sequence."""
+        arrays = self.end_to_end(sequences)
+        return {name: torch.from_numpy(values.reshape(len(sequences), -1)) for name, values in arrays.items()}
+
+    def end_to_end(self, sequences: "Sequence[PackedSequence]") -> Arrays:
+        """An array for each column, in which one sequence follows the other."""
         stretches = [stretch for each in sequences for stretch in each.stretches]
         columns = _joined(stretches)
         masks_labels = not self.are_shifted and (self.labels or "labels" in columns)
@@ -53,7 +58,7 @@ class SequenceFormat:
                     labels[number * self.seq_len - last.length : number * self.seq_len] = IGNORED
         if self.source_ids:
             columns["source_ids"] = np.repeat([source for each in sequences for source in each.sources], lengths)
-        return {name: torch.from_numpy(values.reshape(len(sequences), -1)) for name, values in columns.items()}
+        return columns
 
 
 @dataclass(slots=True)
@@ -69,7 +74,7 @@ class PackedSequence:
 
     def count_labels(self) -> int:
         if "labels" in self.arrays:
-            return int((self.format.columns([self])["labels"] != IGNORED).sum())
+            return int((self.format.end_to_end([self])["labels"] != IGNORED).sum())
         if not self.format.labels:
             return 0
         return sum(each.length - (each.after - each.first) for each in self.stretches if not each.is_padding)
@@ -80,7 +85,8 @@ class PackedSequence:
 
 def packed_rows(sequences: Any) -> list[Row]:
     """The ``decode`` of packed sequences. Each sample owns its memory."""
-    return [{name: values[0] for name, values in each.format.columns([each]).items()} for each in sequences]
+    samples = (each.format.end_to_end([each]) for each in sequences)
+    return [{name: torch.from_numpy(values) for name, values in sample.items()} for sample in samples]
 
 
 def packed_batch(block: Block) -> dict[str, torch.Tensor] | None:
