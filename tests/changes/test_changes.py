@@ -1,4 +1,7 @@
-"""A run goes on under another recipe: no row that was to come is lost, and repeats stay within the report."""
+"""A run goes on under another recipe: no row that was to come is lost, and repeats stay within the report.
+
+tests/model draws such changes at random. These are the cases that have a tighter bound or a message of their own.
+"""
 
 from collections import Counter
 from itertools import islice
@@ -6,12 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 from support import ids, on_ranks, recipe, resumed, saved, stream, take, write
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, StateMismatchError, mix
-from shardmark.testing import assert_resumes
 
 SIZES = [700, 40, 0, 310, 800]
 ALL = set(range(sum(SIZES)))
@@ -58,17 +58,6 @@ TOPS = {
     "whole": lambda data: data.tokenize(word_ids).pack(32, "whole", eos_token_id=0, window=4),
     "by length": lambda data: data.tokenize(word_ids).batch_by_length(64, window=50),
 }
-PACKS = ("pack", "bytes", "whole")
-RECIPES = st.fixed_dictionaries(
-    {
-        "buffer": st.sampled_from([None, 7, 60, 600]),
-        "keep": st.sampled_from(sorted(FILTERS)),
-        "filter_first": st.booleans(),
-        "top": st.sampled_from(sorted(TOPS)),
-        "exclude": st.sampled_from([(), (), ("part-003*",)]),
-        "mixed": st.sampled_from(["no", "no", "first", "last"]),
-    }
-)
 
 
 def build(streams, kind, lanes, buffer=None, keep="none", filter_first=False, top="rows", exclude=(), mixed="no"):
@@ -92,42 +81,6 @@ def wanted(options):
     keep = FILTERS[options.get("keep", "none")] or bool
     excluded = range(740, 1050) if options.get("exclude") else ()
     return {number for number in ALL if keep({"id": number}) and number not in excluded}
-
-
-@given(st.data())
-@settings(max_examples=20, phases=[Phase.generate])
-def test_any_recipe_goes_on_from_any_other(streams, data):
-    source = (
-        streams,
-        data.draw(st.sampled_from(["parquet", "jsonl", "jsonl.gz"])),
-        data.draw(st.sampled_from([None, 1, 3])),
-    )
-    recipes = [data.draw(RECIPES)]
-    for _ in range(data.draw(st.integers(1, 2))):
-        new = data.draw(RECIPES)
-        recipes.append(
-            recipes[-1] | {key: new[key] for key in data.draw(st.sets(st.sampled_from(sorted(new)), max_size=3))}
-        )
-    seen, state, allowed = [], None, 0
-    for options in recipes:
-        batch_size = data.draw(st.sampled_from([4, 4, 3]))
-        loader = loader_of(build(*source, **options), batch_size)
-        if state:
-            report = loader.load_state_dict(state, strict=False)
-            allowed += report.max_repeated_rows
-        start = saved(loader)
-        # After an exact resume, a document that two sequences share does not come again: it goes on.
-        earlier = seen.pop() if state and not report.max_repeated_rows and options["top"].startswith(PACKS) else []
-        seen.append(earlier + rows_of(loader, data.draw(st.integers(0, 25))))
-        state = saved(loader)
-        if loader.epoch:
-            return
-    seen[-1] += rows_of(resumed(loader_of(build(*source, **recipes[-1])), state))
-    counts = Counter(number for leg in seen for number in set(leg))
-    assert set.intersection(*map(wanted, recipes)) <= counts.keys()
-    assert set(seen[-1]) <= wanted(recipes[-1])
-    assert sum(counts.values()) - len(counts) <= allowed
-    assert_resumes(lambda: resumed(loader_of(build(*source, **recipes[-1])), start), steps=8, cuts=[1, 5])
 
 
 @pytest.mark.parametrize("lanes", [None, 1, 4])

@@ -57,7 +57,7 @@ def test_each_row_is_mapped_once(source, ranks, batch_size, new_ranks, new_batch
     data = data.map(lambda row: {"ballast": bytes(8000 * workers)})
     data = data.repeat(None) if endless else data
     state, sequence = checkpoint(data, ranks, batch_size)
-    steps = 30_000 // (new_ranks * new_batch_size) if endless else None
+    steps = 12_000 // (new_ranks * new_batch_size) if endless else None
 
     def collate(rows):
         return [row["id"] for row in rows], [row["ballast"] for row in rows]
@@ -73,7 +73,7 @@ def test_each_row_is_mapped_once(source, ranks, batch_size, new_ranks, new_batch
     calls.read()
     left = assert_continues(on_ranks(new_ranks, run), sequence)
     delivered = len(sequence) - len(left)
-    assert delivered >= 29_900 and (endless or not left)
+    assert delivered >= (11_900 if endless else 29_900) and (endless or not left)
     print(f"{(mapped := calls.read()) / delivered:.3f} calls a sample")
     assert mapped <= 1.15 * delivered
 

@@ -3,9 +3,11 @@
 import csv
 import io
 import json
+import math
 import tarfile
 import zipfile
 from collections import Counter
+from itertools import islice
 
 import pyarrow as pa
 import pytest
@@ -113,10 +115,11 @@ def test_a_late_resume_fetches_little(hub, repo, name):
     theirs = source(hub.root / repo, name, sizes, prefix=f"hf://datasets/{repo}")
     data = StatefulIterableDataset(theirs, lanes=1)
     for each in data, data.shuffle(0, 2, spread=2):
-        assert_a_late_resume_fetches_little(hub, repo, each, 1 if name == "documents" else 20)
+        rows, batch_size = (len(sizes), 1) if name == "documents" else (sum(sizes), 20)
+        assert_a_late_resume_fetches_little(hub, repo, each, rows, batch_size)
 
 
-def assert_a_late_resume_fetches_little(hub, repo, data, batch_size):
+def assert_a_late_resume_fetches_little(hub, repo, data, rows, batch_size):
     def loader():
         return StatefulDataLoader(data, batch_size, collate_fn=list)
 
@@ -125,8 +128,8 @@ def assert_a_late_resume_fetches_little(hub, repo, data, batch_size):
         return take(loader, 2), hub.bytes["file"]
 
     first = loader()
-    states = [first._snapshot() for _ in first]  # only two of them need be saved
-    before, late_state = (first._save(states[len(states) * 4 // 5 - back]) for back in (1, 0))
+    states = [first._snapshot() for _ in islice(first, math.ceil(rows / batch_size) * 4 // 5 + 1)]
+    before, late_state = map(first._save, states[-2:])
     total = sum(path.stat().st_size for path in (hub.root / repo).iterdir())
     (_, fresh), (batches, late) = fetched(loader()), fetched(resumed(loader(), late_state))
     assert batches == take(resumed(loader(), before), 3)[1:]

@@ -3,7 +3,6 @@
 The fields' order and names in JSON are part of the state format.
 """
 
-import copy
 from collections.abc import Mapping
 from typing import Annotated
 
@@ -114,7 +113,7 @@ class State(msgspec.Struct, kw_only=True):
         return self.last_change.shift if self.last_change else 0
 
     def copy(self) -> "State":
-        twin = copy.copy(self)
+        twin = msgspec.structs.replace(self)
         twin.findings = dict(self.findings)
         twin.ends = dict(self.ends)
         twin.dropped = dict(self.dropped)

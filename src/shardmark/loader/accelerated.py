@@ -8,7 +8,6 @@ Two properties here look at their caller's frame, because accelerate has no hook
 """
 
 import sys
-from contextlib import ExitStack
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -96,18 +95,20 @@ class AcceleratedLoader:
         self._accelerator = accelerator
         self._device = accelerator.device if device_placement else None
 
-    def _as_active_loader(self) -> ExitStack:
+    def _become_active_loader(self) -> None:
         """For the length of a loop, make this the loader whose ``end_of_dataloader`` accelerate looks at.
 
-        It is no generator, since in Python 3.10 a loop that is left early would then keep the loader alive in a cycle.
+        It is no context manager, since in Python 3.10 a ``break`` through one would keep the loader alive in a cycle.
         """
         self.end_of_dataloader = False
         self.remainder = -1
-        at_the_end = ExitStack()
-        if gradients := self._accelerator and self._accelerator.gradient_state:
-            gradients._add_dataloader(self)
-            at_the_end.callback(lambda: gradients.initialized and gradients._remove_dataloader(self))
-        return at_the_end
+        if self._accelerator:
+            self._accelerator.gradient_state._add_dataloader(self)
+
+    def _stop_being_active_loader(self, accelerator: Any) -> None:
+        """``accelerator`` is the one that it had when the loop began."""
+        if accelerator and accelerator.gradient_state.initialized:
+            accelerator.gradient_state._remove_dataloader(self)
 
     def _to_device(self, batch: Any) -> Any:
         if self._device is None:

@@ -3,7 +3,6 @@
 import math
 import weakref
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
 from itertools import islice
 from types import GenericAlias
 from typing import Any
@@ -439,7 +438,9 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             looks_ahead=self._marks_last or self._accelerator is not None,
             prepare_steps=pinned if self.pin_memory else iter,
         )
-        with self._as_active_loader(), closing(self._loop.batches(ticket, hooks)) as batches:
+        batches, accelerator = self._loop.batches(ticket, hooks), self._accelerator
+        self._become_active_loader()
+        try:
             try:
                 first = list(islice(batches, 1))
             finally:
@@ -448,6 +449,9 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
                 yield first.pop()
             yield from batches
             self.end_of_dataloader = True
+        finally:
+            self._stop_being_active_loader(accelerator)
+            batches.close()
         if finished := self._loop.progress.finished:
             epochs.note_finished(self._given, finished)
 

@@ -37,7 +37,7 @@ class ProcessContext:
 
     def allow_fetching_ahead(self) -> None:
         """Until then, a stream fetches only what is read. So a start, a resume and a mere look cost no more."""
-        self.streams.fetch_ahead = partial(_fetch_ahead, self._requests)
+        self.streams.fetch_ahead = self.streams.fetch_ahead or partial(_fetch_ahead, self._requests)
 
     def retrier(self, seconds: float) -> Retrier:
         """One that gives up when this context closes, and whose warnings reach the user."""

@@ -7,6 +7,7 @@ from shardmark.errors import DataError
 
 FIELD_BITS = 48
 _FIELD = 1 << FIELD_BITS
+_TWO_FIELDS = _FIELD**2
 
 
 class Origin(NamedTuple):
@@ -64,7 +65,7 @@ def decode(code: int) -> Address:
 
 def source_and_pass(shifted_code: int) -> tuple[int, int]:
     """The fields of ``code >> PASS_SHIFT``."""
-    return divmod(shifted_code % _FIELD**2, _FIELD)
+    return divmod(shifted_code % _TWO_FIELDS, _FIELD)
 
 
 Credit = tuple[int, int, int]

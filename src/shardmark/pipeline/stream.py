@@ -84,10 +84,12 @@ class RowStream:
         gauge = self._gauge
         if self._held is None:
             return gauge.after
-        return gauge.before + (gauge.after - gauge.before) * self._used / max(1, len(self._held))
+        return gauge.before + (gauge.after - gauge.before) * self._used / (len(self._held.tags) or 1)
 
     def load(self) -> Block | None:
         """The block that the next row is in, or None at the end."""
+        if self._held is not None:
+            return self._held
         if self._saved_check or self._expected[0]:
             self._verify()
         passed = 0
@@ -122,11 +124,12 @@ class RowStream:
         while count and (block := self.load()) is not None:
             part = block.cut(self._used, self._used + count)
             parts.append(part)
-            count -= len(part)
-            self._used += len(part)
-            if isinstance(self._blocks, ReadAhead) and 2 * self._used >= len(block):
+            taken, size = len(part.tags), len(block.tags)  # which is quicker than ``len`` of a block
+            count -= taken
+            self._used += taken
+            if isinstance(self._blocks, ReadAhead) and 2 * self._used >= size:
                 self._blocks.prefetch()
-            if self._used == len(block):
+            if self._used == size:
                 self._release()
             for skip in part.skips:  # a search for rows must end, even in an endless stream of bad ones
                 faults += not skip.tokens

@@ -40,7 +40,7 @@ def cursors_in_use(state: State, tree: NodePlan) -> Iterator[Spot]:
 def without_finished_passes(state: State) -> State:
     """A change puts the cursors of the old lanes into the plan. They leave it once no lane will begin at them again."""
     tree = state.plan.tree
-    if tree is None or not any(find(tree, ContinuedPlan)):
+    if tree is None or state.last_change is None or not any(find(tree, ContinuedPlan)):
         return state
     spots = list(cursors_in_use(state, tree))
     rests = {id(spot.node) for spot in spots if is_in_rest(spot.bookmark.cursor, spot.is_continued)}

@@ -183,8 +183,9 @@ class Delivery:
 
     def _end_within(self, lane: int, round_number: int) -> tuple[int, int] | None:
         """The lane's samples and its dropped tokens, if its turn in this round is its last."""
-        turn = self._turns.get(lane, round_number * self._state.turn_length)
-        return (turn.stop, turn.cursor.dropped_tokens) if turn.size < self._state.turn_length else None
+        turn_length = self._topology.turn_length
+        turn = self._turns.get(lane, round_number * turn_length)
+        return (turn.stop, turn.cursor.dropped_tokens) if turn.size < turn_length else None
 
     def _look(self, lane: int, round_number: int) -> None:
         if lane not in self._state.ends and (end := self._end_within(lane, round_number)):

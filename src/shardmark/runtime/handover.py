@@ -32,6 +32,8 @@ class _Entry(msgspec.Struct, array_like=True):
 
 def part_of(turns: TurnBuffer, piece: Piece) -> Part:
     turn = turns.holding(piece)
+    if piece.stop - piece.start == turn.size:
+        return Part(turn.samples(), turn.tags)
     within = slice(piece.start - turn.start, piece.stop - turn.start)
     return Part(turn.samples()[within], turn.tags[within])
 

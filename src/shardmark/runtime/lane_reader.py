@@ -39,7 +39,8 @@ class LaneReader:
         lane = self._lane
         self._fast_forward(start)
         block = self._take(self._turn_length)
-        collate = collate if len(block) == self._turn_length else None
+        size = len(block.tags)
+        collate = collate if size == self._turn_length else None
         pickled = None
         if collate and keeps_samples:
             block = Block(lane.rows(block), block.tags, block.skips)
@@ -47,9 +48,7 @@ class LaneReader:
         payload = collate(lane, block, start + self._shift) if collate else lane.rows(block)
         cursor = LaneCursor(self._count, self._samples.bookmark(), self._totals, lane.weights.first_draws, self._done())
         notices = lane.context.take_notices()
-        return Turn(
-            lane.index, start, len(block), payload, bool(collate), block.tags, cursor, block.skips, notices, pickled
-        )
+        return Turn(lane.index, start, size, payload, bool(collate), block.tags, cursor, block.skips, notices, pickled)
 
     def _done(self) -> dict[str, float]:
         """A combination's inputs are as far as it has drawn, so they are scaled back to what is delivered."""
@@ -69,7 +68,7 @@ class LaneReader:
 
     def _take(self, count: int) -> Block:
         block = self._samples.take(count)
-        self._count += len(block)
+        self._count += len(block.tags)
         # Earlier cursors hold the old totals, so those must not change.
         self._totals = {name: Totals(*astuple(each)) for name, each in self._totals.items()}
         credited = sum_credits(block.tags)

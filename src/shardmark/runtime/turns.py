@@ -16,6 +16,7 @@ from shardmark.pipeline.lane import FaultPolicy
 from shardmark.planning.weights import needs_cursors_of_teams
 from shardmark.runtime.jobs import Executor, InlineExecutor, Job, Turn
 from shardmark.runtime.notices import Reports
+from shardmark.storage.retry import Notice
 
 log = logging.getLogger("shardmark")
 
@@ -136,8 +137,12 @@ class TurnBuffer:
             self._next_start[turn.lane] = turn.stop
         else:
             del self._next_start[turn.lane]
-        self._reports.note(turn.notices)
-        for rows, signature in (notice.generated for notice in turn.notices if notice.generated):
+        if turn.notices:
+            self._note(turn.notices)
+
+    def _note(self, notices: tuple[Notice, ...]) -> None:
+        self._reports.note(notices)
+        for rows, signature in (notice.generated for notice in notices if notice.generated):
             if self._generated.setdefault(rows, signature) != signature:
                 raise DataError(
                     "A generator gives other rows in each worker, so the workers cannot share them out. Seed it, or "
@@ -154,7 +159,9 @@ class TurnBuffer:
         return replace(cursor, beyond=(samples + len(tags), checks.add(check, checks.of_rows(tags))))
 
     def _close(self, turn: Turn) -> LaneCursor:
-        for skip in (each for each in turn.skips if not each.tokens):
+        for skip in turn.skips:
+            if skip.tokens:  # which is no fault
+                continue
             log.warning("Skipped %s", skip.message)
             self._faults[skip.source] += 1
             self._policies[skip.source].check_count(self._faults[skip.source], skip)
