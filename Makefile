@@ -16,6 +16,8 @@ TORCHTITAN = torchtitan==0.4.0 grain==0.2.18 spmd_types==0.3.1 attn-gym==0.0.17 
 # Likewise: the makers' own writers of token files, and what those import.
 TOKEN_WRITERS = megatron-core==0.16.1 datatrove==0.10.1 ai2-olmo-core==3.0.0 loguru humanize cached-path \
 	dataclass-extensions bettermap
+# In a folder of its own, since accelerate imports it wherever it is installed, which takes seconds.
+DEEPSPEED = deepspeed==0.20.4 hjson msgpack py-cpuinfo
 # The tests that another release of a library could break. They run again on the older releases.
 CORE = tests/runtime/test_epochs.py tests/integrations tests/loader tests/distributed/test_ranks.py \
 	tests/compatibility/test_recorded.py::test_a_late_state_goes_on_to_the_end_of_the_record \
@@ -104,6 +106,7 @@ endef
 	$(call from_pypi,.venv,-e '.[dev]')
 	@.venv/bin/uv pip install -q --system-certs --python .venv --no-deps $(TORCHTITAN) $(TOKEN_WRITERS)
 	@.venv/bin/uv pip install -q --system-certs --python .venv --no-deps --target .venv/tokenizers-1 tokenizers==1.0.1
+	@.venv/bin/uv pip install -q --system-certs --python .venv --no-deps --target .venv/deepspeed $(DEEPSPEED)
 	@touch $@
 
 # The environment $(1), with Python $(2), torch $(3), and the packages $(4).

@@ -209,7 +209,7 @@ def test_replicas_on_accelerates_mesh_get_the_same_batches(tmp_path, sizes):
     ],
 )
 def test_the_data_rank_under_deepspeed(config, ulysses, ranks):
-    """From accelerate's own objects. DeepSpeed itself is not run."""
+    """From accelerate's own objects. test_deepspeed.py runs DeepSpeed itself."""
     import accelerate
 
     plugin = accelerate.DeepSpeedPlugin(hf_ds_config=config | {"zero_optimization": {"stage": 1}})

@@ -82,6 +82,15 @@ class LastChange(msgspec.Struct, frozen=True):
     digest: str = ""  # of the old cursors that the plan holds, on which all ranks must agree
 
 
+class UlyssesStep(msgspec.Struct, frozen=True):
+    """The step at the position, if DeepSpeed's sequence parallelism has trained on only some of its batches."""
+
+    done: Count  # batches of each group of processes
+    group_size: Annotated[int, msgspec.Meta(ge=1)]
+    world_size: Count
+    batch_size: Count
+
+
 class State(msgspec.Struct, kw_only=True):
     epoch: Annotated[int, msgspec.Meta(ge=0)] = 0
     position: Count = 0
@@ -97,6 +106,7 @@ class State(msgspec.Struct, kw_only=True):
     dropped: dict[int, Count] = {}  # the tokens that each dry lane has dropped, if any
     cursors: dict[int, LaneCursor] = {}
     last_change: LastChange | None = None
+    ulysses_step: UlyssesStep | None = None
     old_plan: OldPlan | None = None  # of a state of an old format, until a loader has taken it
 
     @property
@@ -123,9 +133,8 @@ class State(msgspec.Struct, kw_only=True):
     def at_start(self, epoch: int) -> "State":
         """The same run at the start of an epoch. A plan that served to go on after a change is made anew."""
         plan = self.plan.without_tree() if self.last_change else self.plan
-        return msgspec.structs.replace(
-            self, epoch=epoch, position=0, step=0, known=0, plan=plan, ends={}, dropped={}, cursors={}, last_change=None
-        )
+        start = msgspec.structs.replace(self, epoch=epoch, position=0, step=0, known=0, plan=plan)
+        return msgspec.structs.replace(start, ends={}, dropped={}, cursors={}, last_change=None, ulysses_step=None)
 
     def lane_counts(self) -> dict[int, int]:
         """How many samples of each lane are known to lie before the position."""

@@ -26,15 +26,16 @@ class Epochs:
         self.skipped = 0  # the batches of its epoch that a resumed Trainer takes for done
 
     def __iter__(self) -> Iterator[Any]:
+        return self.without_end()
+
+    def without_end(self) -> Iterator[Any]:
         empty = 0  # the rest of a resumed epoch may be; a second one in a row means that there is no data
         while empty < 2:
             empty += 1
-            self._note_step(is_running=False)
             for batch in self.loader._iterate(is_for_framework=True):
                 empty = 0
                 self.has_ended |= self.loader.end_of_dataloader
                 yield batch
-                self._note_step(is_running=True)
         raise DataError("The training stream gives no batches. Check its filters, and dataloader_drop_last.")
 
     def state_dict(self) -> dict[str, Any]:
@@ -43,10 +44,8 @@ class Epochs:
             return self.loader._save(self._before_step[1])
         return self.loader.state_dict()
 
-    def _note_step(self, is_running: bool) -> None:
-        step = self._read_step()
-        if self._before_step is None or self._before_step[0] != step:
-            self._before_step = step, self.loader._upcoming(is_running)
+    def begin_step(self) -> None:
+        self._before_step = self._read_step(), self.loader._next_to_train_on()
 
     # Before 5.26, transformers resumes by building a loader from these attributes, and dropping its first batches.
 
@@ -67,7 +66,7 @@ class SizedEpochs(Epochs):
     def __init__(self, loader: StatefulDataLoader, read_step: Callable[[], int]) -> None:
         super().__init__(loader, read_step)
         self._length = len(loader)
-        self._batches = super().__iter__()
+        self._batches = self.without_end()
 
     def __len__(self) -> int:
         return self._length

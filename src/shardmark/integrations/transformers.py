@@ -16,6 +16,7 @@ from shardmark.integrations.trainer_view import Epochs, SizedEpochs
 from shardmark.integrations.trl_recipes import refuse_own_layout, standing_in
 from shardmark.loader.accelerated import rank_of, refuse_other_batches
 from shardmark.loader.loader import StatefulDataLoader
+from shardmark.loader.ulysses import is_ulysses_adapter
 from shardmark.runtime.boundaries import FIELDS
 
 with _needs("transformers"):
@@ -80,6 +81,11 @@ class ResumableTrainerMixin:
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
 
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        if self._epochs is not None:
+            self._epochs.begin_step()
+        return super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
+
     def get_eval_dataloader(self: Any, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         data = self.eval_dataset if data is None else data
@@ -114,7 +120,6 @@ class ResumableTrainerMixin:
     def _save_checkpoint(self: Any, *args: Any, **kwargs: Any) -> None:
         if self.train_loader is not None and self.args.should_save:
             self.state.stateful_callbacks[_KEY] = self._epochs.state_dict()
-            _warn_within_ulysses_round(self)
         super()._save_checkpoint(*args, **kwargs)  # type: ignore[misc]
 
     def _load_callback_state(self: Any) -> None:
@@ -148,14 +153,22 @@ class ResumableTrainer(ResumableTrainerMixin, Trainer):
 
 
 class _OwnLoaderForCallbacks(TrainerCallback):
-    """Callbacks are handed the training loader. One that looked at a batch of it would take that from the run."""
+    """Callbacks are handed the training loader. One that looked at a batch of it would take that from the run.
+
+    This is also where Trainer shows whether it has wrapped that loader for DeepSpeed's sequence parallelism.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        if self._trainer._epochs is not None:
-            self._trainer.callback_handler.train_dataloader = _training_epochs(self._trainer)
+    def on_train_begin(self, *args: Any, train_dataloader: Any, **kwargs: Any) -> None:
+        if (epochs := self._trainer._epochs) is None:
+            return
+        self._trainer.callback_handler.train_dataloader = _training_epochs(self._trainer)
+        if is_ulysses_adapter(train_dataloader):
+            epochs.loader._follow_ulysses(train_dataloader)
+            # Trainer counts out each epoch. The adapter would report its end one step late, and that step be empty.
+            train_dataloader.iter = epochs.without_end()
 
 
 def _training_epochs(trainer: Any) -> Epochs:
@@ -197,15 +210,6 @@ def _batches_taken_for_done(trainer: Any) -> int:
     is_sized = isinstance(trainer._epochs, Sized)
     steps_per_epoch = max(1, -(-len(trainer._epochs) // accumulation)) if is_sized else trainer.args.max_steps
     return int(trainer.state.global_step % steps_per_epoch * accumulation)
-
-
-def _warn_within_ulysses_round(trainer: Any) -> None:
-    size = getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_size", 1)
-    if trainer.state.global_step * trainer.args.gradient_accumulation_steps % size:
-        warn(
-            f"Sequence parallelism fetches {size} batches at once, and a resume from this checkpoint leaves out those "
-            f"not yet trained on. Make save_steps * gradient_accumulation_steps a multiple of {size}."
-        )
 
 
 def _loader(trainer: Any, data: Any, batch_size: int, purpose: str) -> StatefulDataLoader:

@@ -25,6 +25,7 @@ from shardmark.loader.indexed import sampler_rank, samplers_of
 from shardmark.loader.lightning_hooks import TrainingBatches, UnknownLightningError, calling_fit_loop
 from shardmark.loader.pinning import pinned
 from shardmark.loader.seeds import SeedFinder
+from shardmark.loader.ulysses import Ulysses, calling_ulysses_adapter, warn_if_batches_repeat
 from shardmark.pipeline.forking import copy_with_same_models, needs_this_process
 from shardmark.pipeline.origins import Origin
 from shardmark.planning.change import ChangeReport
@@ -72,6 +73,7 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
     """
 
     _lightning: TrainingBatches | None = None  # once Lightning iterates it
+    _ulysses: Ulysses | None = None  # once DeepSpeed's sequence parallelism has wrapped it
     _prefers_file_order = False  # as in ``Settings``
     _model_fields: tuple[str, ...] | None = None  # of the boundaries, those that a trainer's model takes
     _marks_last = False  # whether a framework needs ``end_of_dataloader`` although it has not prepared the loader
@@ -169,6 +171,8 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             state = loader.state_dict()  # on any one rank
             ```
         """
+        if behind := self._ulysses and self._ulysses.state_behind_loader():
+            return self._save(behind)
         fit_loop = self._lightning and calling_fit_loop(self)
         return self._lightning.state_dict(fit_loop) if self._lightning and fit_loop else self._state_dict()
 
@@ -199,6 +203,8 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
             report = self._loop.load_changed(adapter, state_dict)
         self._adapters.note_loaded(adapter)
         self._epochs_elsewhere.take_news()  # the state is newer
+        if self._ulysses:
+            self._ulysses.drop_waiting_batches()
         return report
 
     def change(self, dataset: Any = None, batch_size: int | None = None) -> ChangeReport:
@@ -406,6 +412,8 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         return self._adapter().length(self._state)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if (adapter := calling_ulysses_adapter()) is not None:
+            self._follow_ulysses(adapter)
         try:
             fit_loop = calling_fit_loop(self)
         except UnknownLightningError as error:
@@ -459,6 +467,8 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
         adapter, progress = self._adapters.for_loop(self, self._settings()), self._loop.progress
         if not progress.is_epoch_chosen and not progress.epoch and not self._loop.last and adapter.reshuffles():
             epochs.warn_if_finished(self._given, progress.current(adapter.fresh))
+        if progress.state and (step := progress.state.ulysses_step):
+            warn_if_batches_repeat(step, self._ulysses)
         return adapter
 
     def _watch_epochs(self) -> epochs.EpochWatcher:
@@ -596,6 +606,14 @@ class StatefulDataLoader(AcceleratedLoader, DataLoader[Any]):
 
     def _upcoming(self, is_running: bool) -> State:
         return self._loop.progress.upcoming(self._fresh, is_running)
+
+    def _follow_ulysses(self, adapter: Any) -> None:
+        if not (self._ulysses and self._ulysses.adapter is adapter):
+            self._ulysses = Ulysses(adapter, self)
+
+    def _next_to_train_on(self) -> State:
+        behind = self._ulysses and self._ulysses.state_behind_loader()
+        return behind or self._upcoming(self._loop.is_running)
 
     def _save(self, snapshot: State) -> dict[str, Any]:
         """As ``state_dict``, for an earlier moment."""

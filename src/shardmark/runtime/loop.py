@@ -144,6 +144,8 @@ class Loop:
             self.workers = None
 
     def _go_on_from(self, state: State, report: ChangeReport) -> ChangeReport:
+        if report.changes:  # the step at the position has other batches now, so none of them is done
+            state.ulysses_step = None
         self.progress.load(state, dump_state(without_finished_passes(state)))
         self._next_epoch = None
         if report.changes:

@@ -44,7 +44,7 @@ class _Delivery(NamedTuple):
 
     def apply_to(self, state: State) -> None:
         state.position = state.known = self.position
-        state.step = self.step
+        state.step, state.ulysses_step = self.step, None
         state.cursors.update(self.cursors)
         if self.learned:
             state.ends, state.findings, state.last_change = self.learned
@@ -141,7 +141,7 @@ class Progress:
 
     def seek(self, step: int, step_size: int, fresh: Fresh) -> None:
         state = self.fix(fresh).copy()
-        state.step = whole_number("step", step, 0)
+        state.step, state.ulysses_step = whole_number("step", step, 0), None
         state.position = self._position_of(state.step, step_size)
         if state.last_change and state.position < state.last_change.position:
             raise ValueError(f"The run changed at sample {state.last_change.position}: load an earlier checkpoint.")
