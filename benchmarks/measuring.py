@@ -13,7 +13,7 @@ import peers
 import psutil
 from loopback import ROOT
 
-SECONDS = 2  # of the steady rate, at least
+SECONDS = 6  # of the steady rate, at least. datasets reads in bursts, and a shorter time may catch one or none.
 
 
 def size_of(batch):
@@ -21,11 +21,11 @@ def size_of(batch):
 
 
 def processor_seconds():
-    """Of this process and its workers."""
+    """Of this process and its workers, also those that have ended."""
     total, process = 0, psutil.Process()
     for each in (process, *process.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
-            total += sum(each.cpu_times()[:2])
+            total += sum(each.cpu_times()[:4])
     return total
 
 

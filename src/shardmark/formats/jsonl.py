@@ -56,10 +56,11 @@ class JsonLinesReader(Reader):
     """
 
     kind = "json"
-    gains_from_threads = False
 
     def __init__(self, stream: StreamFiles) -> None:
         super().__init__(stream.listing, stream.policy)
+        # A thread decompresses while the lines are parsed. zstd takes the interpreter's lock too often for that.
+        self.local_threads = 1 if stream.codecs - {"", "zstd"} else 0
         self._features: Mapping[str, Any] | None = stream.features
         self._fallback = stream.fallback
         self._has_chosen_fields = stream.has_chosen_fields

@@ -209,7 +209,7 @@ class Reader(ABC):
     pure = True  # it runs none of the user's code, so a thread may read ahead
     runs_generator = False  # it has no files, so only its rows tell what its data is
     reads_file_by_file = True  # false for a generator's shards, and for a whole chain that datasets runs
-    gains_from_threads = True  # on local files, which it does if it decodes them outside the interpreter's lock
+    local_threads = 2  # that read local files ahead. They gain only what is decoded outside the interpreter's lock.
     tokens: Tokens | None = None  # if its files hold tokens
 
     def __init__(self, listing: Listing, policy: FaultPolicy) -> None:

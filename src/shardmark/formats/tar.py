@@ -23,7 +23,7 @@ class TarReader(ByteRangeReader):
     """A resume seeks in a plain shard. A compressed one is decompressed from its top, but not decoded again."""
 
     kind = "webdataset"
-    gains_from_threads = False
+    local_threads = 0
 
     @classmethod
     def create(cls, stream: StreamFiles) -> "TarReader | None":

@@ -58,7 +58,7 @@ class TokenReader(Reader):
     """``beside`` has, for each file, those that belong to it by their endings. ``Bounds`` are tokens."""
 
     kind = "tokens"
-    gains_from_threads = False
+    local_threads = 0
     tokens: Tokens
 
     def __init__(

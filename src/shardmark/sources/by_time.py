@@ -301,10 +301,14 @@ class _Merge:
             place.pieces = self._node.source.read_ahead(self._lane, pieces)
 
     def _prefetch(self, soon: int) -> None:
-        """Start on a place's next piece, or the next place's first: halfway through a piece, or if it ends ``soon``."""
+        """Start on a place's next piece halfway through a piece, or if that ends ``soon``. Then start on new places.
+
+        A place is due for that if it opens soon, or where a piece ends that has been started on.
+        """
         for place in sorted(self._active, key=lambda place: place.horizon):
             is_due = place.prefetch_at is not None and (place.prefetch_at <= self._time or place.horizon <= soon)
             if place.pieces and is_due and not place.is_read:
                 place.prefetch_at = None
                 place.pieces.prefetch()
                 self._start_up_to(min(place.horizon, place.closes))
+        self._start_up_to(soon)

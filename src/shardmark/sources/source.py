@@ -27,7 +27,6 @@ from shardmark.storage.files import describe_files
 
 T = TypeVar("T")
 
-_LOCAL_THREADS = 2
 _LONG_ROW_BYTES = 1024
 
 ReadersOfFiles = Callable[[Sequence[int]], Readers]
@@ -299,7 +298,7 @@ class Source(Node[object]):
         if self.reader.listing.is_remote:
             return REMOTE_THREADS
         has_short_rows = (self.footprint.row_bytes or math.inf) < SIZES.scaled(_LONG_ROW_BYTES)
-        return _LOCAL_THREADS if self.reader.gains_from_threads and not self.is_small and not has_short_rows else 0
+        return 0 if self.is_small or has_short_rows else self.reader.local_threads
 
     def _weigh(self, file: int, size: int, bounds: Bounds) -> int:
         if bounds == WHOLE_FILE:
