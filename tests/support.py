@@ -132,9 +132,16 @@ def megabyte_of(nbytes, reads_ahead=False):
     """
     from shardmark.order.sizes import SIZES  # the releases that record fixtures import this file too, and lack it
 
-    threads = nullcontext() if reads_ahead or nbytes == 1 << 20 else patch("shardmark.sources.source._LOCAL_THREADS", 0)
+    threads = nullcontext() if reads_ahead or nbytes == 1 << 20 else without_local_threads()
     with patch.object(SIZES, "megabyte", nbytes), threads:
         yield
+
+
+def without_local_threads():
+    from shardmark.sources.source import Source
+
+    count = Source._count_threads
+    return patch.object(Source, "_count_threads", lambda source: count(source) * source.reader.listing.is_remote)
 
 
 def free_port():

@@ -9,7 +9,6 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import islice
-from unittest.mock import patch
 
 from datasets import concatenate_datasets
 from model_files import EOS, FORMATS, MOST_FILES, PAD, File, Source, file_of, row_of, source_of, tokens_of
@@ -270,8 +269,7 @@ def carry_out(run, corpus):
     """Legs that follow each other by ``change`` share their processes. The others start anew from one rank's state."""
     outcome, state = Outcome(), None
     starts = [number for number, leg in enumerate(run.legs) if leg.takes_over_by == "load"]
-    threads = patch("shardmark.sources.source._LOCAL_THREADS", 2 * run.reads_ahead)
-    with megabyte_of(LARGE_MEGABYTE if run.is_large else 1 << 20), threads:
+    with megabyte_of(LARGE_MEGABYTE if run.is_large else 1 << 20, run.reads_ahead):
         for start, stop in zip(starts, [*starts[1:], None]):
             legs = run.legs[start:stop]
             recipes = [build(leg, corpus) for leg in legs]
