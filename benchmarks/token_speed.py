@@ -1,6 +1,6 @@
 """Shuffled and packed tokens a second, beside LitData's TokensLoader and Megatron's GPTDataset.
 
-python benchmarks/token_files.py [--repeats 3] [--tokens 400_000_000]
+python benchmarks/token_speed.py [--repeats 3] [--tokens 400_000_000]
 
 All read the same documents as uint16, and give batches of 32 sequences of 2,048 tokens. The peers' preparation
 (LitData's conversion, and Megatron's index of samples) is left out of their rates.
