@@ -7,6 +7,7 @@ from model_steps import (
     AddPrevious,
     Apply,
     Concatenate,
+    Filter,
     FilterByIndex,
     GroupTexts,
     Interleave,
@@ -15,6 +16,7 @@ from model_steps import (
     Shuffle,
     Skip,
     Split,
+    SplitRows,
     Take,
 )
 
@@ -40,6 +42,8 @@ class Answer:
 def plain_answer(program, folder):
     if isinstance(program.combination, Interleave) and _shuffles_files_below_indices(program):
         raise NoAnswer("Which rows may come depends on how datasets permutes the files.")
+    if any(map(_splits_repeated_rows, program.paths())):
+        raise NoAnswer("Both parts of the split would hold the same rows, so it is refused.")
     if program.combination or program.is_endless:
         branch_rows = [len(list(_plain_branch(branch, folder))) for branch in program.branches]
         if not all(branch_rows):
@@ -55,6 +59,9 @@ def plain_answer(program, folder):
         allowed = plain_rows(_widest(program), folder)
         restarts = program.combination.strategy == "all_exhausted"
         return Answer(list(allowed) if restarts else [], allowed, restarts, _interleaved(program, branch_rows, rows))
+    if _count_depends_on_our_choice(program):
+        allowed = plain_rows(_widest(program), folder)
+        return Answer([], allowed, may_repeat=False, count=(0, len(allowed)))
     if open_slices(program):
         return Answer([], plain_rows(_widest(program), folder), may_repeat=False, count=(len(rows), len(rows)))
     return Answer(rows, rows, may_repeat=False, count=(len(rows), len(rows)))
@@ -84,11 +91,35 @@ def input_of_batches(program, folder):
     step = program.find(AddPrevious, GroupTexts)[0]
     if program.combination not in (None, Concatenate()) or _shuffles_files_below_indices(program):
         return None
+    is_shuffled_by_datasets = any(isinstance(each, Shuffle) for each in program.steps.chain)
+    has_sliced_branch = any(isinstance(each, Take | Skip) for branch in program.branches for each in branch.steps)
+    if program.combination and has_sliced_branch and is_shuffled_by_datasets:
+        return None  # datasets permutes the files inside a concatenation, so the slice keeps other rows
     earlier = [each for path in program.paths() for each in path[: path.index(step)]]
     if any(isinstance(each, Shuffle | Apply | Split) for each in earlier):
         return None
     steps = list(program.steps)
     return plain_rows(replace(program, steps=Steps(tuple(steps[: steps.index(step)]))), folder)
+
+
+def _splits_repeated_rows(path):
+    places = [place for place, step in enumerate(path) if isinstance(step, Split)]
+    return bool(places) and any(map(_repeats_rows, path[: places[-1]]))
+
+
+def _repeats_rows(step):
+    if isinstance(step, Mix):
+        return any(passes != 1 for passes in step.max_passes)
+    if isinstance(step, Interleave):
+        return step.strategy == "all_exhausted"
+    return isinstance(step, Repeat) and step.times != 1
+
+
+def _count_depends_on_our_choice(program):
+    """A branch keeps rows of our choice, and a step after the combination makes more or fewer by what they hold."""
+    slices = open_slices(program)
+    is_in_branch = any(step is each for branch in program.branches for step in branch.steps for each in slices)
+    return is_in_branch and any(isinstance(step, Filter | SplitRows | Apply) for step in program.steps)
 
 
 def _shuffles_files_below_indices(program):

@@ -123,8 +123,8 @@ class ChangeColumns(Step):
         raise ValueError(self.how)
 
     def add_plainly(self, stream):
-        """datasets can cast only a stream whose features it knows."""
-        if self.how == "cast" and stream.features is None:
+        """datasets can cast only a stream whose features it knows, and after a filter its cast changes no value."""
+        if self.how == "cast":
             return stream.map(lambda row: {"label": str(row["label"])})
         return self.add_to(stream)
 
