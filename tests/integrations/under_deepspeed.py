@@ -15,7 +15,7 @@ import torch
 from accelerate import Accelerator, DeepSpeedPlugin, ParallelismConfig, PartialState
 from accelerate.utils import DeepSpeedSequenceParallelConfig
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAdapter
-from support import on_ranks, recipe, write
+from support import joined, on_ranks, recipe, weights, write
 from transformers import LlamaConfig, LlamaForCausalLM, TrainerCallback, TrainingArguments
 
 from shardmark import StatefulDataLoader
@@ -96,17 +96,13 @@ def test_trainer_resumes_between_the_batches_that_were_fetched_together(tmp_path
         if saves_early:
             trainer.add_callback(SavesBeforeEachStep(trainer))
         trainer.train(resume and str(tmp_path / resume))
-        return seen, [weight.tolist() for weight in trainer.model.parameters()]
+        return seen, weights(trainer.model)
 
-    whole, weights = with_deepspeed(2, lambda _: fit("a"))[0]
-    assert sorted(ids_in(whole[:12])) == sorted(ids_in(whole[12:])) == list(range(24))
+    whole, final_weights = with_deepspeed(2, lambda _: fit("a"))[0]
+    assert sorted(joined(whole[:12])) == sorted(joined(whole[12:])) == list(range(24))
     step = 5 if is_sized else 13  # each is one batch into a pair, in the second epoch
     again = with_deepspeed(2, lambda _: fit("b", f"a/checkpoint-{step}"))
-    assert again == [(whole[step * accumulation :], weights)] * 2
-
-
-def ids_in(batches):
-    return [number for batch in batches for number in batch]
+    assert again == [(whole[step * accumulation :], final_weights)] * 2
 
 
 def test_accelerate_saves_and_loads_at_any_step(tmp_path):
@@ -135,7 +131,7 @@ def test_accelerate_saves_and_loads_at_any_step(tmp_path):
         return at_7, list(map(rows_of, batches))
 
     whole = with_deepspeed(2, first)[0]
-    assert sorted(ids_in(whole)) == list(range(24))
+    assert sorted(joined(whole)) == list(range(24))
     assert with_deepspeed(2, second) == [(whole[7:9], whole[4:])] * 2
 
 
@@ -151,9 +147,9 @@ def test_the_adapter_alone_resumes_at_every_step_and_on_another_layout_loses_not
 
         loader, batches = start()
         whole, states = zip(*((rows_of(batch), json.dumps(loader.state_dict())) for batch in batches))
-        assert sorted(ids_in(whole)) == list(range(36))
+        assert sorted(joined(whole)) == list(range(36))
         with warnings.catch_warnings():
-            warnings.filterwarnings("error", module="shardmark|test_deepspeed|deepspeed")
+            warnings.simplefilter("error")
             for done, state in enumerate(states[:-1], 1):
                 loader, batches = start(state)
                 assert json.dumps(loader.state_dict()) == state
@@ -161,8 +157,8 @@ def test_the_adapter_alone_resumes_at_every_step_and_on_another_layout_loses_not
                 assert (next_rows, *map(rows_of, start(next_state)[1])) == whole[done:]
 
         with pytest.warns(UserWarning, match="Up to 4 samples come twice"):
-            rest = ids_in(map(rows_of, start(states[7], batch_size=4)[1]))
-        assert sorted(rest) == sorted(ids_in(whole[6:]))
+            rest = joined(map(rows_of, start(states[7], batch_size=4)[1]))
+        assert sorted(rest) == sorted(joined(whole[6:]))
         loader, batches = start(states[7])
         loader.seek(3)
         assert tuple(map(rows_of, batches)) == whole[9:]
@@ -172,7 +168,7 @@ def test_the_adapter_alone_resumes_at_every_step_and_on_another_layout_loses_not
     loader = StatefulDataLoader(data, 6)
     loader.load_state_dict(json.loads(state))
     with pytest.warns(UserWarning, match="Up to 4 samples come twice"):
-        assert sorted(ids_in(map(rows_of, loader))) == sorted(ids_in(whole[6:]))
+        assert sorted(joined(map(rows_of, loader))) == sorted(joined(whole[6:]))
 
 
 def test_an_adapter_of_a_release_that_we_do_not_know_is_refused(monkeypatch):

@@ -59,11 +59,10 @@ def plain_answer(program, folder):
         allowed = plain_rows(_widest(program), folder)
         restarts = program.combination.strategy == "all_exhausted"
         return Answer(list(allowed) if restarts else [], allowed, restarts, _interleaved(program, branch_rows, rows))
-    if _count_depends_on_our_choice(program):
-        allowed = plain_rows(_widest(program), folder)
-        return Answer([], allowed, may_repeat=False, count=(0, len(allowed)))
     if open_slices(program):
-        return Answer([], plain_rows(_widest(program), folder), may_repeat=False, count=(len(rows), len(rows)))
+        allowed = plain_rows(_widest(program), folder)
+        count = (0, len(allowed)) if _count_depends_on_our_choice(program) else (len(rows), len(rows))
+        return Answer([], allowed, may_repeat=False, count=count)
     return Answer(rows, rows, may_repeat=False, count=(len(rows), len(rows)))
 
 
