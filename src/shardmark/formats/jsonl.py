@@ -7,10 +7,9 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from typing import Any, BinaryIO
 
 import msgspec
@@ -46,7 +45,7 @@ _LENIENT = json.JSONDecoder()
 _LINES_THAT_PARSE_BY_CHANCE = 3  # a line that is cut after a colon takes the next one for its value
 _SPACE = re.compile(r"\s*")
 _LINE_BASED_NAME = re.compile(r"\.(jsonl|ndjson)\b")
-_decode = msgspec.json.Decoder(dict).decode
+_DECODER = msgspec.json.Decoder(dict)
 
 
 class JsonLinesReader(Reader):
@@ -59,8 +58,7 @@ class JsonLinesReader(Reader):
 
     def __init__(self, stream: StreamFiles) -> None:
         super().__init__(stream.listing, stream.policy)
-        # A thread decompresses while the lines are parsed. zstd takes the interpreter's lock too often for that.
-        self.local_threads = 1 if stream.codecs - {"", "zstd"} else 0
+        self.local_threads = 1 if any(stream.codecs) else 0  # it decompresses while the lines are parsed
         self._features: Mapping[str, Any] | None = stream.features
         self._fallback = stream.fallback
         self._has_chosen_fields = stream.has_chosen_fields
@@ -131,7 +129,7 @@ class JsonLinesReader(Reader):
         start = max(0, address.anchor - 1)
         lines_in_front = address.row + 1 if address.anchor else address.row
         data = read_range(self.files[address.file], start, address.anchor + self._piece_bytes, reading.retrier)
-        return start + sum(map(len, lines.split_lines(data)[:lines_in_front]))
+        return start + int(lines.split_lines(data).edges[: lines_in_front + 1][-1])
 
     def row_number(self, address: Address, quickly: bool = False) -> int | None:
         if not address.anchor:
@@ -171,13 +169,12 @@ class JsonLinesReader(Reader):
             except LineTooLong as error:
                 too_long = str(error)
                 first_byte, data = lines.read_plain(file, anchor, error.start, reading.retrier)
-            found, nbytes = lines.split_lines(data), len(data)
-            del data  # or each open place would hold its piece twice
+            found = lines.split_lines(data)
             skips: tuple[Skip, ...] = ()
             if too_long:
                 skips = (self.policy.reject(reading.lane.error(too_long, code + len(found)), reading.lane.branch),)
             load = partial(self._load, reading, found, code, first_byte)
-            yield FilePiece(index * FULL // count, (index + 1) * FULL // count, len(found), nbytes, load, skips)
+            yield FilePiece(index * FULL // count, (index + 1) * FULL // count, len(found), len(data), load, skips)
 
     def _compressed_pieces(self, reading: Reading) -> Iterator[FilePiece]:
         file, bounds = self.files[reading.span.file], reading.bounds
@@ -187,12 +184,10 @@ class JsonLinesReader(Reader):
             yield from self._fallback.pieces(reading, 0)
             return
         chunks = lines.read_compressed(file, raw, is_fine=not self.is_small())
-        if file.codec == "zstd" and not file.protocol and not self.is_small():
-            chunks = lines.several_at_a_time(chunks, reading.lane.context.streams)
         done = begin = row = 0
         try:
             for found in chunks:
-                nbytes = sum(map(len, found))
+                nbytes = len(found.data)
                 done += nbytes
                 end = max(begin + 1, done * FULL // size)
                 load = partial(self._load, reading, found, reading.first_code() + row, None)
@@ -223,26 +218,29 @@ class JsonLinesReader(Reader):
         indices: NDArray[np.intp] | None,
     ) -> Block:
         """Some of these lines as rows. ``first_byte`` is where the lines begin, if the file is plain."""
-        picked: Sequence[int] = range(len(found)) if indices is None else indices.tolist()
-        if b"\n" in found or b"\r\n" in found:  # blank lines, of which a small file can have millions
-            picked = [index for index in picked if found[index] not in (b"\n", b"\r\n")]
         caster = self._caster(reading.lane.wants)
         cast = caster.rows if caster else list
         block = Block([], [], features=caster.features if caster else None)
+        picked = np.arange(len(found)) if indices is None else indices
         try:
-            parsed = list(map(_decode, map(found.__getitem__, picked)))
-            block.data, block.tags = cast(parsed), list(map(first_code.__add__, picked))
+            if indices is None and (parsed := _parse_together(found)):
+                tags = list(range(first_code, first_code + len(found)))
+            else:
+                picked = found.without_empty(picked)  # of which a small file can have millions
+                parsed = list(map(_DECODER.decode, found.pick(picked)))
+                tags = list(map(first_code.__add__, picked.tolist()))
+            block.data, block.tags = cast(parsed), list(tags)
         except Exception:  # some line is blank, odd or bad, so go through them one by one
-            parsed, starts = [], list(accumulate(map(len, found), initial=first_byte or 0))
-            for index in picked:
+            parsed = []
+            for index, line in zip(picked.tolist(), found.pick(picked)):
                 try:
-                    if line := found[index].removeprefix(codecs.BOM_UTF8).strip():
+                    if line := line.removeprefix(codecs.BOM_UTF8).strip():
                         rows = _parse_leniently(line)
                         parsed += rows
                         block.data += [cast([row])[0] for row in rows]
                         block.tags += [first_code + index] * len(rows)
                 except Exception as error:
-                    offset = None if first_byte is None else starts[index]
+                    offset = None if first_byte is None else first_byte + int(found.edges[index])
                     bad_line = _bad_line(reading.lane, error, first_code + index, offset)
                     block.skips += (self.policy.reject(bad_line, reading.lane.branch),)
         if self._features and self._has_chosen_fields and block.data is not parsed:
@@ -272,6 +270,17 @@ class JsonLinesReader(Reader):
             is_believed = bool(file.protocol and file.codec and _LINE_BASED_NAME.search(file.name))
             self._line_based[number] = not file.size or is_believed or _looks_line_based(read_head(file, retrier))
         return self._line_based[number]
+
+
+def _parse_together(found: lines.Lines) -> list[Row] | None:
+    """A row for each line, in one call. None if the lines may hold more or less than an object each.
+
+    The parser ignores line ends. But no object can go on over one that stands between a closing and an opening brace.
+    """
+    if not found.are_all_between("{", "}"):
+        return None
+    rows: list[Row] = _DECODER.decode_lines(found.data)
+    return rows if len(rows) == len(found) else None
 
 
 def _parse_leniently(line: bytes) -> list[Row]:

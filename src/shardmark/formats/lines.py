@@ -4,34 +4,69 @@ import io
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardmark.errors import DataError, summary
 from shardmark.order.sizes import SIZES
 from shardmark.storage import compression
-from shardmark.storage.compression import CODECS, CORRUPT_STREAM, LineTooLong
-from shardmark.storage.fetch import REQUEST_BYTES, OpenStreams, read_range
+from shardmark.storage.compression import CORRUPT_STREAM, LineTooLong, decompress_in_parts
+from shardmark.storage.fetch import REQUEST_BYTES, read_range
 from shardmark.storage.files import File
 from shardmark.storage.retry import Retrier
 
 CHUNK_LINES = 2048
-_MOST_CHUNKS_AT_A_TIME = 4
 _STEP_BYTES = 128 << 10  # are decompressed at a time, so at most this much is lost in front of a fault
 
+_LINE_FEED, _CARRIAGE_RETURN = b"\n\r"
 
-Lines = list[bytes]
-"""Each with its line end. The last of a file may have none."""
+
+@dataclass(frozen=True)
+class Lines:
+    """Lines in one string, each with its line end. The last of a file may have none.
+
+    An object for each line would lie scattered in memory, and take longer to make and to parse.
+    """
+
+    data: bytes
+    edges: NDArray[np.intp]  # where each begins, and then where the last one stops
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def pick(self, indices: NDArray[np.intp]) -> list[bytes]:
+        starts, stops = self.edges[indices].tolist(), self.edges[indices + 1].tolist()
+        return [self.data[start:stop] for start, stop in zip(starts, stops)]
+
+    def without_empty(self, indices: NDArray[np.intp]) -> NDArray[np.intp]:
+        """Those of these lines that have more than a line end."""
+        return np.compress(self._text_stops()[indices] > self.edges[indices], indices)
+
+    def are_all_between(self, first: str, last: str) -> bool:
+        """Whether each line begins with the one character, and has the other in front of its line end."""
+        codes = np.frombuffer(self.data, np.uint8)
+        return bool(((codes[self.edges[:-1]] == ord(first)) & (codes[self._text_stops() - 1] == ord(last))).all())
+
+    def _text_stops(self) -> NDArray[np.intp]:
+        codes, stops = np.frombuffer(self.data, np.uint8), self.edges[1:]
+        stops = stops - (codes[stops - 1] == _LINE_FEED)
+        return stops - (codes[stops - 1] == _CARRIAGE_RETURN)
 
 
 def count_line_ends(data: bytes) -> int:
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == _LINE_FEED))
 
 
 def split_lines(data: bytes) -> Lines:
-    return io.BytesIO(data).readlines()  # several times faster than bytes.split, and it does not release the GIL
+    return Lines(data, np.cumsum([0, *_sizes_of_lines(data)]))
+
+
+def _sizes_of_lines(data: bytes) -> list[int]:
+    return list(map(len, io.BytesIO(data)))  # unlike a search with numpy, it does not give up the GIL
 
 
 def read_plain(file: File, start: int, stop: int, retrier: Retrier) -> tuple[int, bytes]:
@@ -86,75 +121,62 @@ def read_compressed(file: File, raw: BinaryIO, is_fine: bool) -> Iterator[Lines]
         raise DataError(f"the {file.codec} stream is truncated or corrupt: {summary(error)}", file.name, rows) from None
 
 
-def several_at_a_time(chunks: Iterator[Lines], streams: OpenStreams) -> Iterator[Lines]:
-    """The same chunks, of which a few are made in one go, as far as the memory that the streams share allows.
-
-    zstd copies from its last 2 MB of output. Those leave the processor's cache while other files are read, and it
-    then takes twice as long.
-    """
-    made: deque[Lines] = deque()
-    try:
-        for number, chunk in enumerate(chunks):
-            made.append(chunk)
-            if len(made) >= min(number, _MOST_CHUNKS_AT_A_TIME, streams.share // SIZES.stream_piece):
-                while made:
-                    yield made.popleft()
-    except DataError:
-        yield from made
-        raise
-    yield from made
-
-
 def _whole_lines(file: File, raw: BinaryIO, pending: "_PendingLines", step_bytes: int) -> Iterator[Lines]:
     try:
-        with raw, CODECS[file.codec](raw) as stream:
-            while part := stream.read1(step_bytes):
+        with raw:
+            for part in decompress_in_parts(file.codec, raw, step_bytes):
                 yield from pending.add(part)
     except (LineTooLong, *CORRUPT_STREAM):
-        yield from filter(None, [pending.ended])
+        yield from pending.rest(with_open_line=False)
         raise
-    yield from filter(None, [pending.ended + split_lines(b"".join(pending.open_line))])
+    yield from pending.rest(with_open_line=True)
 
 
 class _PendingLines:
-    """Holds decompressed lines until they fill a chunk."""
+    """Holds decompressed bytes until their lines fill a chunk."""
 
     def __init__(self, is_fine: bool) -> None:
-        self.ended: Lines = []
-        self.open_line: list[bytes] = []  # the parts of the line whose end has not come yet
         self._chunk_bytes = SIZES.stream_piece if is_fine else SIZES.piece
         self._most_lines = CHUNK_LINES if is_fine else 32 * CHUNK_LINES
-        self._open_bytes = 0
-        self._size = 0  # the bytes of the ended lines and the open one
+        self._parts: deque[memoryview] = deque()
+        self._size = 0  # of those
+        self._ended: list[int] = []  # the sizes of the lines whose ends have come
+        self._open_bytes = 0  # of the line after those
 
     def add(self, part: bytes) -> list[Lines]:
         """Take in more decompressed bytes, and return the chunks that are now full."""
-        if (
-            self._open_bytes + len(part) > compression.MAX_ROW_BYTES
-            and b"\n" not in part[: compression.MAX_ROW_BYTES - self._open_bytes + 1]
-        ):
+        sizes = _sizes_of_lines(part)
+        sizes[0] += self._open_bytes
+        if sizes[0] - (b"\n" in part) > compression.MAX_ROW_BYTES:
             raise LineTooLong
-        found = split_lines(part)
-        rest = b"" if part.endswith(b"\n") else found.pop()
-        if found:
-            found[0] = b"".join([*self.open_line, found[0]])
-            self.open_line, self._open_bytes = [], 0
-        self.open_line.append(rest)
-        self._open_bytes += len(rest)
+        self._open_bytes = 0 if part.endswith(b"\n") else sizes.pop()
+        self._ended += sizes
+        self._parts.append(memoryview(part))
         self._size += len(part)
-        self.ended += found
-        return self._full_chunks() if found else []
-
-    def _full_chunks(self) -> list[Lines]:
-        chunks, start = [], 0
-        while self._size >= self._chunk_bytes or len(self.ended) - start >= self._most_lines:
-            chunk = self.ended[start : start + self._most_lines]
-            filling = bisect_left(list(accumulate(map(len, chunk))), self._chunk_bytes)
-            if filling == len(chunk) < self._most_lines:  # the line that will fill it is still open
-                break
-            del chunk[filling + 1 :]
-            chunks.append(chunk)
-            start += len(chunk)
-            self._size -= sum(map(len, chunk))
-        del self.ended[:start]
+        chunks = []
+        while len(self._ended) >= self._most_lines or self._size - self._open_bytes >= self._chunk_bytes:
+            chunks.append(self._take_chunk())
         return chunks
+
+    def rest(self, with_open_line: bool) -> list[Lines]:
+        """The last chunk, if there is any. A line is open if its end has not come."""
+        if with_open_line and self._open_bytes:
+            self._ended.append(self._open_bytes)
+        return [self._take_chunk()] if self._ended else []
+
+    def _take_chunk(self) -> Lines:
+        edges = list(accumulate(self._ended[: self._most_lines], initial=0))
+        del edges[bisect_left(edges, self._chunk_bytes) + 1 :]
+        del self._ended[: len(edges) - 1]
+        return Lines(self._take_bytes(edges[-1]), np.array(edges))
+
+    def _take_bytes(self, count: int) -> bytes:
+        self._size -= count
+        taken = []
+        while count:
+            part = self._parts.popleft()
+            if len(part) > count:
+                self._parts.appendleft(part[count:])
+            taken.append(part[:count])
+            count -= len(taken[-1])
+        return b"".join(taken)

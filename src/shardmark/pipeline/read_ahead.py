@@ -1,10 +1,13 @@
 """Threads that make the next items of iterators before they are needed, as far as a budget of bytes allows."""
 
+import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
+from itertools import chain, islice
 from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakSet, ref
 
@@ -14,20 +17,21 @@ T = TypeVar("T")
 
 REMOTE_THREADS = 32
 _JOIN_SECONDS = 2
+_IDLE_SECONDS = 0.05
 
 
 class Cost(NamedTuple):
     """Of reading ahead in one source."""
 
     threads: int  # that are of use
-    nbytes: int  # of one item
+    nbytes: int  # of one item, at most
 
 
 class _Task:
-    """Its bytes count from when a thread starts on it, until its item is taken or dropped."""
+    """Its bytes count from when a thread starts on it, until what it has made is taken or dropped."""
 
-    def __init__(self, items: Iterator[Any], nbytes: int, is_urgent: bool) -> None:
-        self.items = items
+    def __init__(self, make: Callable[[], Any], nbytes: int, is_urgent: bool) -> None:
+        self.make = make
         self.is_urgent = is_urgent
         self.nbytes = nbytes
         self.future: Future[Any] = Future()
@@ -36,8 +40,8 @@ class _Task:
     def run(self) -> None:
         try:
             with self.clock.running(timing.DECODING):
-                item = next(self.items, None)
-            self.future.set_result(item)
+                made = self.make()
+            self.future.set_result(made)
         except BaseException as error:
             self.future.set_exception(error)
 
@@ -47,29 +51,38 @@ class ReadAheadPool:
 
     An urgent task goes first and has as much again, since the budget may be full of what other lanes need later.
 
-    A thread lasts only while there is work for it, since allocators keep memory for each thread that lives.
+    Allocators keep memory for each thread that lives, so one that has no work ends soon. It waits a moment first, since
+    a new thread would have to ask the system for that memory again.
     """
 
     def __init__(self, budget: int) -> None:
+        self.users: WeakSet[ReadAhead[Any]] = WeakSet()
         self._budget = budget
         self._waiting: deque[ref[_Task]] = deque()
         self._started: WeakSet[_Task] = WeakSet()
+        self._unclaimed: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()  # started, and no thread's yet
+        self._unfinished = 0  # of the started tasks
         self._threads: set[threading.Thread] = set()
         self._most_threads = 0
         self._lock = threading.Lock()
 
-    def submit(self, items: Iterator[Any], cost: Cost, is_urgent: bool) -> _Task:
-        task = _Task(items, cost.nbytes, is_urgent)
+    @property
+    def share(self) -> int:
+        """Of the budget, for each of its users."""
+        return self._budget // max(1, len(self.users))
+
+    def submit(self, make: Callable[[], Any], cost: Cost, is_urgent: bool) -> _Task:
+        task = _Task(make, cost.nbytes, is_urgent)
         with self._lock:
             self._most_threads = max(self._most_threads, cost.threads)
             self._waiting.insert(0 if is_urgent else len(self._waiting), ref(task))
-            self._start_threads()
+            self._start_tasks()
         return task
 
     def take(self, task: _Task) -> Any:
         """If no thread has come to it yet, it is made here: it may stand behind what other lanes need only later."""
         if task.future.cancel():
-            return next(task.items, None)
+            return task.make()
         began = time.perf_counter()
         try:
             return task.future.result()
@@ -77,30 +90,47 @@ class ReadAheadPool:
             timing.count_wait_for(task.clock, time.perf_counter() - began)
             with self._lock:
                 self._started.discard(task)
-                self._start_threads()
+                self._start_tasks()
 
     def close(self) -> None:
         """It takes no lock, since the garbage collector may call it from a thread that has one."""
         self._budget = -1
         deadline = time.monotonic() + _JOIN_SECONDS
+        self._unclaimed.put(None)
         for thread in list(self._threads):
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
 
-    def _start_threads(self) -> None:
-        while len(self._threads) < self._most_threads and (task := self._start_next()):
-            # A daemon, unlike an executor's threads: a stalled read must not keep the program from exiting.
-            thread = threading.Thread(target=self._work, args=([task],), name="shardmark-reader", daemon=True)
-            self._threads.add(thread)
-            thread.start()
+    def _start_tasks(self) -> None:
+        while self._unfinished < self._most_threads and (task := self._start_next()):
+            self._unfinished += 1
+            self._unclaimed.put(task)
+            if len(self._threads) < self._unfinished:
+                # A daemon, unlike an executor's threads: a stalled read must not keep the program from exiting.
+                thread = threading.Thread(target=self._work, name="shardmark-reader", daemon=True)
+                self._threads.add(thread)
+                thread.start()
 
-    def _work(self, tasks: list[_Task]) -> None:
-        while tasks:
-            tasks.pop().run()  # with no name for it, which would keep its item alive
+    def _work(self) -> None:
+        while True:
+            has_run = self._run_next()
             with self._lock:
-                tasks.extend(filter(None, [self._start_next()]))
-                if not tasks:
+                self._unfinished -= has_run
+                self._start_tasks()
+                if not has_run and (self._budget < 0 or len(self._threads) > self._unfinished):
                     self._threads.remove(threading.current_thread())
+                    return
+
+    def _run_next(self) -> bool:
+        try:
+            task = self._unclaimed.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
+            return False
+        if task is None:  # the pool is closed, which the next thread must hear too
+            self._unclaimed.put(None)
+            return False
+        task.run()
+        return True
 
     def _start_next(self) -> _Task | None:
         while self._waiting and self._budget >= 0:
@@ -117,25 +147,56 @@ class ReadAheadPool:
 
 
 class ReadAhead(Generic[T]):
-    """An iterator whose first item is made in the background, and each further one once ``prefetch`` is called."""
+    """An iterator whose first item is made in the background, and further ones once ``prefetch`` is called."""
 
     def __init__(self, items: Iterator[T], pool: ReadAheadPool, cost: Cost) -> None:
         self._items = items
         self._pool = pool
         self._cost = cost
-        self._next: _Task | None = None
+        self._made: deque[T | Exception | None] = deque()  # as ``_make`` gives them
+        self._task: _Task | None = None
+        self._given = 0
+        if cost.threads:
+            pool.users.add(self)
         self.prefetch()
 
-    def prefetch(self, is_urgent: bool = False) -> None:
-        if self._next is None and self._cost.threads:
-            self._next = self._pool.submit(self._items, self._cost, is_urgent)
+    def prefetch(self, needed: int = 1, item_bytes: int = 0, is_urgent: bool = False) -> None:
+        """See that so many items are made, as far as this iterator's share of the budget allows.
+
+        Items that are smaller than the cost says are made several in one go. That spares switches between threads, and
+        a decompressor's last output is still in the processor's cache. It never gets further ahead than it has come,
+        so that a short look stays cheap.
+        """
+        if self._task or not self._cost.threads:
+            return
+        item_bytes = max(1, item_bytes or self._cost.nbytes)
+        most = max(1, min(self._given, self._pool.share // item_bytes))
+        if len(self._made) < min(needed, most):
+            count = min(most, max(needed, self._cost.nbytes // item_bytes))
+            cost = self._cost._replace(nbytes=max(self._cost.nbytes, count * item_bytes if count > 1 else 0))
+            self._task = self._pool.submit(partial(_make, self._items, count), cost, is_urgent)
 
     def __iter__(self) -> "ReadAhead[T]":
         return self
 
     def __next__(self) -> T:
-        task, self._next = self._next, None
-        item: T | None = self._pool.take(task) if task else next(self._items, None)
+        if self._task and not self._made:
+            task, self._task = self._task, None
+            self._made += self._pool.take(task)
+        item = self._made.popleft() if self._made else next(self._items, None)
+        if isinstance(item, Exception):
+            raise item
         if item is None:
             raise StopIteration
+        self._given += 1
         return item
+
+
+def _make(items: Iterator[T], count: int) -> list[T | Exception | None]:
+    """The next items. The last may be None for the end, or the error that ended them."""
+    made: list[T | Exception | None] = []
+    try:
+        made += islice(chain(items, [None]), count)
+    except Exception as error:
+        made.append(error)
+    return made

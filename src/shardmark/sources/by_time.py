@@ -5,6 +5,7 @@ of a piece lie evenly over its part. The lane's stream is its rows by time, so a
 """
 
 import heapq
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -153,6 +154,7 @@ class _OpenPlace:
         self.skips: list[tuple[int, Skip]] = []
         self.prefetch_at: int | None = None
         self.offsets: list[tuple[int, Offset]] = []  # each with the time from which on reading may begin there
+        self._piece_ticks, self._piece_bytes = 1, 0  # of the last piece
 
     def load(self, since: int, own_rows: Callable[[FilePiece], FilePiece]) -> int:
         """Load the next piece, less what lies before a time. Returns how many rows that adds.
@@ -167,6 +169,7 @@ class _OpenPlace:
         piece = own_rows(piece)
         start, self.horizon = self.timed.stretch_of(piece)
         self.prefetch_at = (start + self.horizon) // 2
+        self._piece_ticks, self._piece_bytes = self.horizon - start, piece.nbytes
         if piece.after != FILE_START:
             passed = sum(time <= since for time, _ in self.offsets)
             self.offsets = [*self.offsets[max(0, passed - 1) :], (self.horizon, piece.after)]
@@ -176,6 +179,12 @@ class _OpenPlace:
         if first < len(times):
             self.loaded.append((Block(block.data[first:], block.tags[first:], (), block.features), times[first:]))
         return len(times) - first
+
+    def prefetch(self, until: int, is_urgent: bool = False) -> None:
+        """Start on the next piece, and on the others up to a time, if they are like the last one."""
+        assert self.pieces
+        needed = math.ceil((until - self.horizon) / self._piece_ticks)
+        self.pieces.prefetch(max(1, needed), self._piece_bytes, is_urgent)
 
     def take_before(self, time: int) -> list[tuple[Block, NDArray[np.int64]]]:
         taken = []
@@ -255,7 +264,7 @@ class _Merge:
         self._time = stop
         self._active = [each for each in self._active if each.loaded or each.skips or not each.is_read]
         self._rows = sum(len(times) for place in self._active for _, times in place.loaded)
-        self._prefetch(stop + 2 * (stop - interval.start))
+        self._prefetch(stop - interval.start)
         return interval
 
     def offsets(self, time: int) -> tuple[tuple[int, Offset], ...]:
@@ -282,12 +291,8 @@ class _Merge:
             self._active.append(place)
         added = place.load(self._time, partial(self._node.own_rows, self._lane, self._places[index]))
         self._rows += added
-        if (
-            place.pieces
-            and not place.is_read
-            and added * self._node.plan_of_reading.open_places < rows_wanted - self._rows
-        ):
-            place.pieces.prefetch(is_urgent=True)  # this interval will need its next piece too
+        if not place.is_read and added * self._node.plan_of_reading.open_places < rows_wanted - self._rows:
+            place.prefetch(place.horizon, is_urgent=True)  # this interval will need its next piece too
         if place.offsets:
             self._with_offsets[index] = place
         if not place.is_read:
@@ -300,15 +305,16 @@ class _Merge:
             pieces = self._node.pieces_of(self._lane, self._layout, self._places[place.index], offset, start)
             place.pieces = self._node.source.read_ahead(self._lane, pieces)
 
-    def _prefetch(self, soon: int) -> None:
-        """Start on a place's next piece halfway through a piece, or if that ends ``soon``. Then start on new places.
+    def _prefetch(self, interval_ticks: int) -> None:
+        """Start on a place's next pieces halfway through a piece, or if that ends soon. Then start on new places.
 
         A place is due for that if it opens soon, or where a piece ends that has been started on.
         """
+        soon = self._time + 2 * interval_ticks
         for place in sorted(self._active, key=lambda place: place.horizon):
             is_due = place.prefetch_at is not None and (place.prefetch_at <= self._time or place.horizon <= soon)
             if place.pieces and is_due and not place.is_read:
                 place.prefetch_at = None
-                place.pieces.prefetch()
+                place.prefetch(self._time + interval_ticks)
                 self._start_up_to(min(place.horizon, place.closes))
         self._start_up_to(soon)

@@ -5,9 +5,10 @@ import io
 import lzma
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, BinaryIO
 
 from isal import igzip, isal_zlib
 
@@ -47,6 +48,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 MAX_ROW_BYTES = 256 << 20
 SAMPLE_BYTES = 1 << 20
 _SAMPLE_STEP = 4 << 10
+_ZSTD_STEP = 256 << 10
 _MOST_SAMPLE_OUTPUT = 16 << 20
 _USUAL_RATIO = 3
 
@@ -89,6 +91,34 @@ class _LimitedLines(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
+
+
+def decompress_in_parts(codec: str, raw: BinaryIO, most_bytes: int) -> Iterator[bytes]:
+    """All of a file, in parts that are not empty. The part in which a fault shows is lost."""
+    given = 0
+    if codec == "zstd":
+        with suppress(zstd.ZstdError):  # the reader below then gets closer to the damage, and raises there
+            for part in filter(None, _zstd_in_large_steps(raw, most_bytes)):
+                given += len(part)
+                yield part
+            return
+        raw.seek(0)
+    with CODECS[codec](raw) as stream:
+        if given:
+            stream.seek(given)
+        yield from iter(partial(stream.read1, most_bytes), b"")
+
+
+def _zstd_in_large_steps(raw: BinaryIO, most_bytes: int) -> Iterator[bytes]:
+    """The library's own reader takes in 8 KB at a time. A thread would wait for the GIL after each of those."""
+    frame = None
+    while data := raw.read(_ZSTD_STEP):
+        while data or (frame and not frame.needs_input):
+            frame = frame or _DECOMPRESSORS["zstd"]()
+            yield frame.decompress(data, most_bytes)
+            data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+    if frame:
+        raise EOFError("the compressed stream is cut short")
 
 
 class Members:

@@ -34,11 +34,13 @@ class LocalStore(Store):
         return files
 
     def request(self, file: File, start: int, stop: int, retrier: Retrier) -> Iterator[bytes]:
-        with open(file.url, "rb", buffering=0) as local:
-            local.seek(start)
-            data = local.read(stop - start)
+        descriptor = os.open(file.url, os.O_RDONLY)  # with few calls, since a thread waits for the GIL after each
+        try:
+            data = os.pread(descriptor, stop - start, start)
             if hasattr(os, "posix_fadvise"):  # so that a slow or mounted disk fetches what most often follows
-                os.posix_fadvise(local.fileno(), stop, stop - start, os.POSIX_FADV_WILLNEED)
+                os.posix_fadvise(descriptor, stop, stop - start, os.POSIX_FADV_WILLNEED)
+        finally:
+            os.close(descriptor)
         self.check(file)
         yield data
 
