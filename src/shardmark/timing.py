@@ -92,8 +92,15 @@ class Timed(Generic[T]):
             return next(self._items)
 
 
+def count_as(name: str, seconds: float) -> None:
+    """So many seconds of the present step count for this name. It is for steps that are too short for ``step``."""
+    if clock := _current.clock:
+        clock.add({name: seconds})
+        clock.add({clock._step: -seconds})
+
+
 def count_wait_for(thread: Clock, waited: float) -> None:
     """This thread has just waited so long for another. That counts for the other's steps, in their proportions."""
-    if (clock := _current.clock) and (total := sum(thread.seconds.values())):
-        clock.add({name: waited * seconds / total for name, seconds in thread.seconds.items()})
-        clock.add({clock._step: -waited})
+    if total := sum(thread.seconds.values()):
+        for name, seconds in thread.seconds.items():
+            count_as(name, waited * seconds / total)

@@ -44,7 +44,8 @@ class Lines:
 
     def without_empty(self, indices: NDArray[np.intp]) -> NDArray[np.intp]:
         """Those of these lines that have more than a line end."""
-        return np.compress(self._text_stops()[indices] > self.edges[indices], indices)
+        has_text: NDArray[np.bool_] = self._text_stops() > self.edges[:-1]
+        return indices[has_text[indices]]
 
     def are_all_between(self, first: str, last: str) -> bool:
         """Whether each line begins with the one character, and has the other in front of its line end."""
@@ -53,8 +54,8 @@ class Lines:
 
     def _text_stops(self) -> NDArray[np.intp]:
         codes, stops = np.frombuffer(self.data, np.uint8), self.edges[1:]
-        stops = stops - (codes[stops - 1] == _LINE_FEED)
-        return stops - (codes[stops - 1] == _CARRIAGE_RETURN)
+        stops = np.where(codes[stops - 1] == _LINE_FEED, stops - 1, stops)
+        return np.where(codes[stops - 1] == _CARRIAGE_RETURN, stops - 1, stops)
 
 
 def count_line_ends(data: bytes) -> int:

@@ -175,6 +175,9 @@ class Builder(Protocol):
     def samples_of(self, file: int, members: list[tuple[str, bytes]]) -> list[Row]:
         """The rows that some members of a WebDataset shard make."""
 
+    def decoder_of(self, ending: str) -> Callable[[bytes], Any] | None:
+        """The function that makes a value of such a member, if there is one."""
+
     def read_url(self, file: int, url: str) -> Iterator[pa.Table]:
         """The rows at a URL, parsed with the same options as the file of this number."""
 

@@ -3,8 +3,8 @@
 import re
 import tarfile
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,12 @@ from numpy.typing import NDArray
 from shardmark.errors import DataError, summary
 from shardmark.formats.byte_ranges import ByteRangeReader, byte_piece
 from shardmark.formats.reader import FILE_START, FilePiece, Footprint, Offset, Reading, StreamFiles
+from shardmark.formats.tar_samples import RowMaker, Sample
 from shardmark.pipeline.block import Block
 from shardmark.storage.archives import CORRUPT_ARCHIVE, ZIP_MAGIC, Member, read_members
 from shardmark.storage.fetch import read_range
+from shardmark.storage.local import LocalStore
+from shardmark.storage.local_reads import read_directly
 
 _KEY = re.compile(r"((?:.*/)?[^.]+)\.[^/]*")
 
@@ -38,63 +41,65 @@ class TarReader(ByteRangeReader):
 
     def byte_pieces(self, reading: Reading, start: int) -> Iterator[FilePiece]:
         begin, row = reading.offset
-        with reading.open(self.files[reading.span.file]) as raw:
-            for samples in _in_groups(read_members(raw, begin), self.piece_bytes()):
-                _, _, stop, is_plain = samples[-1][-1]
-                load = partial(self._load, reading, samples, row)
-                row += len(samples)
-                stop = max(begin + 1, stop)
-                yield byte_piece(begin, stop, len(samples), load, Offset(stop, row) if is_plain else FILE_START)
-                begin = stop
+        maker = RowMaker(self.stream.builder, reading.span.file)
+        for samples in self._groups(reading):
+            _, _, stop, is_plain = samples[-1].members[-1]
+            load = partial(self._load, reading, maker, samples, row)
+            row += len(samples)
+            stop = max(begin + 1, stop)
+            yield byte_piece(begin, stop, len(samples), load, Offset(stop, row) if is_plain else FILE_START)
+            begin = stop
 
-    def _load(self, reading: Reading, samples: list[list[Member]], row: int, indices: NDArray[np.intp] | None) -> Block:
-        file, block = reading.span.file, Block([], [])
+    def _groups(self, reading: Reading) -> Iterator[list[Sample]]:
+        def read(raw: BinaryIO) -> Iterator[list[Sample]]:
+            yield from _in_groups(read_members(raw, reading.offset.byte), self.piece_bytes())
+
+        file = self.files[reading.span.file]
+        if isinstance(file.store, LocalStore) and reading.retrier.kept is None:
+            yield from read_directly(file, reading.retrier, read)
+        else:
+            with reading.open(file) as raw:
+                yield from read(raw)
+
+    def _load(
+        self, reading: Reading, maker: RowMaker, samples: list[Sample], row: int, indices: NDArray[np.intp] | None
+    ) -> Block:
         first_code = reading.first_code() + row
-        picked = range(len(samples)) if indices is None else indices.tolist()
-        with suppress(Exception):  # then they are tried one by one
-            rows = self.stream.builder.samples_of(file, [member[:2] for index in picked for member in samples[index]])
-            if len(rows) == len(picked):  # two with one key may have come to lie side by side
-                return Block(rows, [first_code + index for index in picked])
-        for index in picked:
+        block = Block([], [])
+        for index in range(len(samples)) if indices is None else indices.tolist():
             try:
-                block.data += self.stream.builder.samples_of(file, [member[:2] for member in samples[index]])
-                block.tags.append(first_code + index)
+                made = maker.rows_of(samples[index])
+                block.data += made
+                block.tags += [first_code + index] * len(made)
             except (ImportError, MemoryError):
                 raise
             except Exception as error:
-                reason = f"the sample {_key_of(samples[index][0])!r} does not decode: {summary(error)}"
-                block.skips += (
-                    self.policy.reject(DataError(reason, self.name(file), row + index), reading.lane.branch),
-                )
+                reason = f"the sample {samples[index].key!r} does not decode: {summary(error)}"
+                fault = DataError(reason, self.name(reading.span.file), row + index)
+                block.skips += (self.policy.reject(fault, reading.lane.branch),)
         return block
 
 
-def _key_of(member: Member) -> str:
-    """Empty for a member without an ending, which datasets leaves out."""
-    found = _KEY.fullmatch(member.name)
-    return found[1] if found else ""
-
-
-def _in_groups(members: Iterator[Member], piece_bytes: int) -> Iterator[list[list[Member]]]:
+def _in_groups(members: Iterator[Member], piece_bytes: int) -> Iterator[list[Sample]]:
     """The samples of each piece. Those in front of a fault come first, and then the error."""
-    samples: list[list[Member]] = []
-    sample: list[Member] = []  # which is whole only once another has begun
+    samples: list[Sample] = []
+    of_last_key: list[Member] = []  # which are a whole sample only once another has begun
     last_key, nbytes = "", 0
     try:
         for member in members:
-            if not (key := _key_of(member)):
+            if not (named := _KEY.fullmatch(member.name)):  # datasets leaves out a member that has no ending
                 continue
-            if key != last_key and sample:
-                samples.append(sample)
-                sample = []
+            if named[1] != last_key and of_last_key:
+                samples.append(Sample(last_key, of_last_key))
+                of_last_key = []
                 if nbytes >= piece_bytes:
                     yield samples
                     samples, nbytes = [], 0
-            sample.append(member)
-            last_key = key
+            of_last_key.append(member)
+            last_key = named[1]
             nbytes += tarfile.BLOCKSIZE + len(member.data)
     except CORRUPT_ARCHIVE:
         yield from filter(None, [samples])
         raise
-    if sample:
-        yield [*samples, sample]
+    if of_last_key:
+        yield [*samples, Sample(last_key, of_last_key)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -144,6 +144,10 @@ class LeafBuilder:
     def samples_of(self, file: int, members: list[tuple[str, bytes]]) -> list[dict[str, Any]]:
         contents = [(name, io.BytesIO(data)) for name, data in members]
         return [row for _, row in self._builder._generate_examples([self._leaf.kwargs["tar_paths"][file]], [contents])]
+
+    def decoder_of(self, ending: str) -> Callable[[bytes], Any] | None:
+        decoders: dict[str, Callable[[bytes], Any]] = getattr(self._builder, "DECODERS", {})
+        return decoders.get(ending.rpartition(".")[2])
 
     def read_url(self, file: int, url: str) -> Iterator[pa.Table]:
         key, _ = tree.file_entries(self._leaf)

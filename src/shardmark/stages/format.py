@@ -84,8 +84,10 @@ class _Formatter:
         self._features = self._caster.features if self._caster else None
         self._decodes = any(map(require_decoding, (self._features or {}).values()))
         self._has_decoders = self._decodes and has_decoders(self._features)
-        self._texts = [name for name, feature in (self._features or {}).items() if feature == Value("string")]
-        self._images = [name for name, feature in (self._features or {}).items() if type(feature) is Image]
+        self._images = {name for name, feature in (self._features or {}).items() if type(feature) is Image}
+        self._has_only_texts_and_images = all(
+            name in self._images or feature == Value("string") for name, feature in (self._features or {}).items()
+        )
         self._theirs = get_formatter(formatting.kind, features=self._features)
 
     def convert(self, block: Block) -> Block:
@@ -134,21 +136,35 @@ class _Formatter:
         return [self._remembered({name: values[0] for name, values in batch.items()}) for batch in batches]
 
     def _from_returned(self, rows: Data) -> list[Any]:
-        if features := self._features:
-            typed = [self._decode(self._encode(dict.fromkeys(features) | row)) for row in rows]
+        if self._features:
+            typed = list(map(self._typed, rows))
             rows = list(map(operator.or_, rows, typed)) if self.formatting.keeps_others else typed
         if isinstance(self._theirs, TensorFormatter):
             return list(map(self._theirs.recursive_tensorize, rows))
         return list(rows)
 
-    def _encode(self, row: Row) -> Any:
-        """datasets takes long to leave a row as it is, as it does with texts and with the bytes of images."""
+    def _typed(self, row: Row) -> Any:
         assert self._features
-        if len(row) == len(self._features) and all(type(row[name]) is str for name in self._texts):
-            images = {name: _stored_image(row[name]) for name in self._images}
-            if len(self._texts) + len(images) == len(row) and all(images.values()):
-                return row | images
-        return self._features.encode_example(row)
+        if (encoded := self._encode_texts_and_images(row)) is None:
+            return self._decode(self._features.encode_example(dict.fromkeys(self._features) | row))
+        return self._decode(encoded) if self._decodes else encoded
+
+    def _encode_texts_and_images(self, row: Row) -> Row | None:
+        """datasets takes long to leave texts and the bytes of images as they are. None for any other row."""
+        assert self._features
+        if not self._has_only_texts_and_images or row.keys() != self._features.keys():
+            return None
+        encoded = {}
+        for name in self._features:
+            value = row[name]
+            if name in self._images:
+                if type(value) is not dict or value.get("bytes") is None:
+                    return None
+                value = {"bytes": value["bytes"], "path": value.get("path")}
+            elif type(value) is not str:
+                return None
+            encoded[name] = value
+        return encoded
 
     def _decode(self, row: Row) -> Any:
         if self._features and not self._decodes and row.keys() == self._features.keys():
@@ -161,11 +177,6 @@ class _Formatter:
         if self._has_decoders:
             remember_features(row, self._features, self.formatting.tokens)
         return row
-
-
-def _stored_image(value: Any) -> Row | None:
-    has_bytes = type(value) is dict and value.get("bytes") is not None
-    return {"bytes": value["bytes"], "path": value.get("path")} if has_bytes else None
 
 
 def row_format(kind: str | None) -> str | None:

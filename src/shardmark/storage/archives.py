@@ -2,6 +2,7 @@
 
 import io
 import re
+import struct
 import tarfile
 import zipfile
 import zlib
@@ -14,7 +15,9 @@ CORRUPT_ARCHIVE: Any = (tarfile.TarError, zipfile.BadZipFile, *CORRUPT_STREAM)
 ZIP_MAGIC = b"PK\x03\x04"
 _MAGICS = {b"\x1f\x8b\x08": "gzip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _MAGICS |= {b"BZh%d1AY&SY" % level: "bz2" for level in range(1, 10)}
-_OCTAL = re.compile(rb"[0-7]+")
+_BLOCK = tarfile.BLOCKSIZE
+_HEADER = struct.Struct("100s 24x 12s 12x 8s c 188x ?")  # name, size, checksum, type, and a prefix's first byte
+_OCTAL = b"01234567"
 _TIMES_ONLY = re.compile(rb"(?:\d+ [mac]time=[\d.]+\n)+\0*")
 
 
@@ -48,58 +51,56 @@ def _tar_members(raw: BinaryIO, codec: str | None) -> Iterator[Member]:
     while _skip_zeros(plain):
         start = plain.tell()
         with tarfile.open(fileobj=plain, mode="r:") as archive:
-            for name, data in _files_in(archive, plain):
-                yield Member(name, data, raw.tell() if codec else archive.offset, not codec)
+            members = _files_in(archive, plain)
+            yield from (Member(name, data, raw.tell(), False) for name, data, _, _ in members) if codec else members
             if archive.offset == start:  # tarfile takes a damaged header for the end, so each next round looks at it
                 raise tarfile.ReadError("a header is damaged")
             plain.seek(archive.offset)
 
 
-def _files_in(archive: Any, plain: BinaryIO) -> Iterator[tuple[str, bytes]]:
-    """Their names and bytes. tarfile is slow, so it gets only the headers that are not plain ones."""
+def _files_in(archive: Any, plain: BinaryIO) -> Iterator[Member]:
+    """As if ``plain`` were the file. tarfile is slow, so it gets only the headers that are not plain ones."""
     while member := archive.next():
         archive.members.clear()
         if member.isreg():
-            yield member.name, _content(archive, member, plain)
+            yield Member(member.name, _content(archive, member, plain), archive.offset, True)
         if not archive.pax_headers:
             yield from _plain_files(archive, plain)
         plain.seek(archive.offset - 1)  # so that tarfile checks that the member in front is whole
 
 
-def _plain_files(archive: Any, plain: BinaryIO) -> Iterator[tuple[str, bytes]]:
+def _plain_files(archive: Any, plain: BinaryIO) -> Iterator[Member]:
     """The ordinary files that follow each other from the archive's offset on. It moves that offset past each."""
     plain.seek(archive.offset)
     padding = 0  # after the last file
-    while True:
-        block, header_bytes = plain.read(padding + tarfile.BLOCKSIZE)[padding:], tarfile.BLOCKSIZE
-        if _is_short_extension(block) and _TIMES_ONLY.fullmatch(plain.read(tarfile.BLOCKSIZE)):
-            block, header_bytes = plain.read(tarfile.BLOCKSIZE), 3 * tarfile.BLOCKSIZE
-        if not (header := _plain_header(block)):
+    while header := _plain_header(plain.read(padding + _BLOCK)[padding:]):
+        name, size, kind = header
+        header_bytes = _BLOCK
+        if kind == tarfile.XHDTYPE:  # Python's writer adds one for each member whose time has a fraction
+            has_times_only = size < _BLOCK and _TIMES_ONLY.fullmatch(plain.read(_BLOCK))
+            if not has_times_only or not (header := _plain_header(plain.read(_BLOCK))):
+                return
+            name, size, kind = header
+            header_bytes = 3 * _BLOCK
+        if kind != tarfile.REGTYPE:
             return
-        name, size = header
-        data, padding = _read_exactly(plain, size), -size % tarfile.BLOCKSIZE
+        data, padding = _read_exactly(plain, size), -size % _BLOCK
         archive.offset += header_bytes + size + padding
-        yield name, data
+        yield Member(name, data, archive.offset, True)
 
 
-def _plain_header(block: bytes) -> tuple[str, int] | None:
-    """The name and the size of an ordinary file, if this is the header of one."""
-    if block[156:157] != tarfile.REGTYPE or not _has_its_checksum(block) or block[345] or not block[:100].isascii():
+def _plain_header(block: bytes) -> tuple[str, int, bytes] | None:
+    """The name, the size and the type in a header, if it is written in the usual way and has the right checksum.
+
+    That is the sum of its bytes, with spaces in the checksum's own place. Adler-32 holds such a sum of ASCII text.
+    """
+    if len(block) < _BLOCK or not block.isascii():
         return None
-    name, size = block[:100].partition(b"\0")[0].decode(), block[124:136].strip(b" \0")
-    return (name, int(size, 8)) if _OCTAL.fullmatch(size) else None
-
-
-def _is_short_extension(block: bytes) -> bool:
-    """Python's writer puts such a header in front of each member whose time has a fraction."""
-    return block[156:157] == tarfile.XHDTYPE and block[124:132] == b"00000000" and _has_its_checksum(block)
-
-
-def _has_its_checksum(block: bytes) -> bool:
-    """That is the sum of a header's bytes, with spaces in its own place. Adler-32 holds such a sum of 256 bytes."""
-    own = block[148:156]
-    total = (zlib.adler32(block[:256], 0) & 0xFFFF) + (zlib.adler32(block[256:], 0) & 0xFFFF)
-    return len(block) == tarfile.BLOCKSIZE and own[:7] == b"%06o\0" % (total - sum(own) + 8 * ord(" "))
+    name, size, checksum, kind, has_prefix = _HEADER.unpack_from(block)
+    total = (zlib.adler32(block, 0) & 0xFFFF) - sum(checksum) + 8 * ord(" ")
+    if has_prefix or checksum[:7] != b"%06o\0" % total or not (size := size.strip(b" \0")) or size.strip(_OCTAL):
+        return None
+    return name.partition(b"\0")[0].decode(), int(size, 8), kind
 
 
 def _read_exactly(plain: BinaryIO, size: int) -> bytes:
@@ -111,7 +112,7 @@ def _read_exactly(plain: BinaryIO, size: int) -> bytes:
 
 def _skip_zeros(plain: BinaryIO) -> bool:
     """Pass over the marks of an archive's end. Returns whether anything follows them."""
-    while block := plain.read(tarfile.BLOCKSIZE):
+    while block := plain.read(_BLOCK):
         if any(block):
             plain.seek(plain.tell() - len(block))
             return True
@@ -142,7 +143,7 @@ class _Decompressed:
     def read(self, size: int) -> bytes:
         stop = self._position + size
         while self._held_from + len(self._held) < stop:
-            if not (data := self._raw.read(tarfile.RECORDSIZE if self._raw.tell() else tarfile.BLOCKSIZE)):
+            if not (data := self._raw.read(tarfile.RECORDSIZE if self._raw.tell() else _BLOCK)):
                 self._members.check_end()
                 break
             self._held += self._members.feed(data)

@@ -37,8 +37,7 @@ class LocalStore(Store):
         descriptor = os.open(file.url, os.O_RDONLY)  # with few calls, since a thread waits for the GIL after each
         try:
             data = os.pread(descriptor, stop - start, start)
-            if hasattr(os, "posix_fadvise"):  # so that a slow or mounted disk fetches what most often follows
-                os.posix_fadvise(descriptor, stop, stop - start, os.POSIX_FADV_WILLNEED)
+            announce_read(descriptor, stop, stop - start)
         finally:
             os.close(descriptor)
         self.check(file)
@@ -49,6 +48,12 @@ class LocalStore(Store):
         status = os.stat(file.url)
         if (status.st_size, status.st_mtime_ns) != (file.size, self._modified.setdefault(file.url, status.st_mtime_ns)):
             raise changed(file)
+
+
+def announce_read(descriptor: int, start: int, size: int) -> None:
+    """A slow or mounted disk then fetches these bytes ahead."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_WILLNEED)
 
 
 def content_of(files: Sequence[File]) -> Content:

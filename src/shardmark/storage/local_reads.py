@@ -1,0 +1,101 @@
+"""Reads large values, such as images, from a disk straight into their own memory.
+
+A stream copies each byte twice more, which costs as much as all else that is done with an undecoded image.
+"""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from time import perf_counter
+from typing import BinaryIO, TypeVar, cast
+
+from shardmark import timing
+from shardmark.storage.fetch import FIRST_REQUEST_BYTES, read_range
+from shardmark.storage.files import File
+from shardmark.storage.local import LocalStore, announce_read
+from shardmark.storage.retry import Retrier
+
+T = TypeVar("T")
+
+_BUFFER_BYTES = 16 << 10  # for headers and captions. A longer read passes the buffer by.
+
+
+def read_directly(file: File, retrier: Retrier, read: Callable[[BinaryIO], Iterator[T]]) -> Iterator[T]:
+    """The items that ``read`` makes of a local file. That is closed between them, so any number can be in use."""
+    local = _LocalFile(file, retrier)
+    items = read(cast(BinaryIO, local))
+    while True:
+        try:
+            item = next(items, None)
+        finally:
+            local.rest()
+        if item is None:
+            return
+        yield item
+
+
+class _LocalFile:
+    """Its reads are never short. One that fails is left to ``read_range``, which tries again or names the fault."""
+
+    def __init__(self, file: File, retrier: Retrier) -> None:
+        self._file = file
+        self._retrier = retrier
+        self._opened: BinaryIO | None = None
+        self._position = 0
+        self._seconds = 0.0  # of reading, since the last rest
+
+    def read(self, size: int = -1) -> bytes:
+        start, began = self._position, perf_counter()
+        if not 0 <= size <= self._file.size - start:  # a damaged header may claim any size
+            size = max(0, self._file.size - start)
+        try:
+            data = (self._opened or self._open()).read(size)
+        except OSError:
+            data = b""
+        self._seconds += perf_counter() - began
+        if len(data) < size:
+            self._close()
+            data = read_range(self._file, start, start + size, self._retrier)
+        self._position += size
+        return data
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}[whence]
+        if position != self._position:
+            self._position = position
+            try:
+                if self._opened:
+                    self._opened.seek(position)
+            except OSError:
+                self._close()
+        return position
+
+    def tell(self) -> int:
+        return self._position
+
+    def seekable(self) -> bool:
+        return True
+
+    def rest(self) -> None:
+        """Close it until the next read. Raises if the file has changed, so that what was read is not used."""
+        if self._opened:
+            with suppress(OSError):
+                announce_read(self._opened.fileno(), self._position, FIRST_REQUEST_BYTES)
+        self._close()
+        timing.count_as(timing.FETCHING, self._seconds)
+        self._seconds = 0
+        store = self._file.store
+        assert isinstance(store, LocalStore)
+        self._retrier.call(self._file.name, partial(store.check, self._file))
+
+    def _open(self) -> BinaryIO:
+        self._opened = open(self._file.url, "rb", buffering=_BUFFER_BYTES)  # noqa: SIM115
+        self._opened.seek(self._position)
+        return self._opened
+
+    def _close(self) -> None:
+        opened, self._opened = self._opened, None
+        if opened:
+            with suppress(OSError):
+                opened.close()
