@@ -34,12 +34,10 @@ class LocalStore(Store):
         return files
 
     def request(self, file: File, start: int, stop: int, retrier: Retrier) -> Iterator[bytes]:
-        descriptor = os.open(file.url, os.O_RDONLY)  # with few calls, since a thread waits for the GIL after each
-        try:
-            data = os.pread(descriptor, stop - start, start)
-            announce_read(descriptor, stop, stop - start)
-        finally:
-            os.close(descriptor)
+        with open(file.url, "rb", buffering=0) as local:
+            local.seek(start)
+            data = local.read(stop - start)
+            announce_read(local.fileno(), stop, stop - start)
         self.check(file)
         yield data
 
