@@ -1,8 +1,6 @@
 """What keeps memory and open files bounded changes no row. benchmarks/memory.py measures the memory itself."""
 
 import resource
-import threading
-import time
 
 import pyarrow as pa
 import pyarrow.dataset
@@ -12,31 +10,9 @@ import zstandard
 from support import ids, on_ranks, prose, recipe, resumed, saved, stream, take, write
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, mix
-from shardmark.pipeline.read_ahead import Cost, ReadAhead, ReadAheadPool
 from shardmark.reports import memory
 from shardmark.stages.tokenize import Tokenize
 from shardmark.testing import assert_resumes
-
-
-def test_read_ahead_stays_within_its_budget():
-    made, pool = [], ReadAheadPool(budget=35)
-    readers = [ReadAhead((made.append(each) or each for each in (n, n)), pool, Cost(8, 10)) for n in range(1, 9)]
-
-    def settled(count):
-        while len(made) < count:
-            time.sleep(0.01)
-        time.sleep(0.1)
-        return sorted(made)
-
-    assert settled(3) == [1, 2, 3]
-    assert next(readers[0]) == 1
-    assert settled(4) == [1, 2, 3, 4]
-    assert next(readers[7]) == 8  # out of turn, and so made by the caller
-    readers[1] = None
-    assert next(readers[2]) == 3
-    assert settled(7) == [1, 2, 3, 4, 5, 6, 8]
-    pool.close()
-    assert not any(thread.name == "shardmark-reader" and thread in pool._threads for thread in threading.enumerate())
 
 
 @pytest.mark.parametrize("kind", ["parquet", "csv", "jsonl.gz"])

@@ -24,6 +24,7 @@ UNTIDY = {
     "blank lines": "\n\n" + "\n  \n".join(LINES) + "\n\n\n",
     "padded": "".join(f"  {line}\t\n" for line in LINES),
     "joined files with marks": "".join(f"\ufeff{line}\n" for line in LINES),
+    "two objects on a line": "".join(LINES[:2]) + "\n" + "\n".join(LINES[2:]),
     "old mac": "\r".join(LINES),
     "array": json.dumps(ROWS, indent=2),
     "indented objects": "\n".join(json.dumps(each, indent=2) for each in ROWS),
@@ -97,6 +98,22 @@ def test_a_bad_line_is_named_or_skipped(tmp_path, kind, bad, workers):
     lenient = resumed(StatefulDataLoader(recipe(tmp_path, on_error="skip"), 4, num_workers=workers), saved(strict))
     assert sorted(got + ids(lenient)) == [i for i in range(400) if i != 236]
     assert lenient.stats()["skipped_rows"] == 1
+
+
+@pytest.mark.parametrize("suffix", ["", ".zst"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize("odd", ["", '{"id":\n7777, "text": "cut"}'], ids=["a blank line", "an object on two lines"])
+def test_rows_keep_their_lines_where_odd_lines_make_up_for_each_other(tmp_path, suffix, end, odd):
+    """The file has as many objects as lines, but not one on each."""
+    write(tmp_path, [30], "jsonl")
+    lines = [json.dumps(row(100 + number)) for number in range(300)]
+    lines[200] += json.dumps(row(999))
+    lines[250:250] = odd.split("\n")
+    (tmp_path / f"z.jsonl{suffix}").write_bytes(COMPRESS.get(suffix[1:], bytes)(end.join(lines).encode()))
+    loader = StatefulDataLoader(recipe(tmp_path, on_error="skip"), 1)
+    line_of = {batch["id"].item(): loader.provenance()[0][0].row for batch in loader}
+    assert sorted(line_of) == [*range(30), *range(100, 400), 999]
+    assert [line_of[number] for number in (300, 999, 301, 399)] == [200, 200, 201, len(lines) - 1]
 
 
 @pytest.mark.parametrize("kind", ["jsonl.gz", "jsonl.zst", "jsonl.bz2", "jsonl.xz", "parquet", "csv.gz"])

@@ -12,10 +12,10 @@ from support import ids, stream
 
 from shardmark import StatefulDataLoader
 from shardmark.formats.arrow import ArrowReader
-from shardmark.pipeline.block import has_views
 from shardmark.pipeline.features import Caster
 from shardmark.pipeline.media import has_decoders, reduce_decoder
 from shardmark.pipeline.nested import types_within
+from shardmark.pipeline.tables import has_views
 
 WRAPPERS = {
     "list": pa.list_,

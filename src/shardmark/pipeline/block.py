@@ -6,7 +6,6 @@ A block may be shared between lanes, so a stage makes a new one and leaves its i
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -15,16 +14,12 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from shardmark.pipeline.nested import types_within
 from shardmark.pipeline.origins import Tag
+from shardmark.pipeline.tables import holds_ids, take_rows
 
 Row = dict[str, Any]
 Data: TypeAlias = "pa.Table | list[Row]"
-_WIDE_VALUE_BYTES = 1024  # on average over the columns, since a slice costs as much again for each
 _MEASURED_SPOTS = (0.02, 0.15, 0.37, 0.46, 0.71, 0.93)  # uneven, so that they follow no pattern of the rows
-_VIEW_TYPE_IDS = {
-    view.id for view in (pa.string_view(), pa.binary_view(), pa.list_view(pa.null()), pa.large_list_view(pa.null()))
-}
 
 
 class Skip(NamedTuple):
@@ -99,7 +94,7 @@ class Block:
     def pick(self, indices: NDArray[np.intp], nbytes: int | None = None) -> "Block":
         """These rows in this order, with all the skips. Whoever picks again and again can pass ``nbytes``."""
         order = indices.tolist()
-        data = [self.data[i] for i in order] if isinstance(self.data, list) else _take(self.data, indices, nbytes)
+        data = [self.data[i] for i in order] if isinstance(self.data, list) else take_rows(self.data, indices, nbytes)
         return Block(data, [self.tags[i] for i in order], self.skips, self.features, self.decode)
 
 
@@ -178,67 +173,4 @@ def _same_kind(first: Block, second: Block) -> bool:
     if first.table is None or second.table is None:
         return first.table is second.table
     ours, theirs = first.table.schema, second.table.schema
-    return bool(ours.equals(theirs) or (ours.names == theirs.names and all(map(_holds_ids, ours.types + theirs.types))))
-
-
-def _holds_ids(kind: pa.DataType) -> bool:
-    """Tokens come in several types, of which Arrow can find one that holds them all."""
-    return bool(
-        pa.types.is_large_list(kind) and pa.types.is_integer(kind.value_type) and kind.value_type != pa.uint64()
-    )
-
-
-@lru_cache(maxsize=256)
-def has_views(types: tuple[pa.DataType, ...]) -> bool:
-    """Whether a column holds a view type, such as ``string_view``. Arrow can neither take nor filter such rows."""
-    return any(kind.id in _VIEW_TYPE_IDS for kind in types_within(*types))
-
-
-def _take(table: pa.Table, indices: NDArray[np.intp], nbytes: int | None) -> pa.Table:
-    """``Table.take`` first copies all chunks into one, which is slow for a few rows and fails beyond 2 GB."""
-    if not table.num_columns:
-        return table.slice(0, len(indices))
-    types = table.schema.types
-    if all(map(_holds_ids, types)) and not any(column.null_count for column in table.columns):
-        return pa.Table.from_arrays([_take_ids(column, indices) for column in table.columns], schema=table.schema)
-    if has_views(tuple(types)):
-        return pa.concat_tables([table[:0], *(table.slice(index, 1) for index in indices.tolist())]).combine_chunks()
-    if len(indices) in (0, len(table)) or table.column(0).num_chunks == 1:
-        return table.take(indices)
-    batches = table.to_batches()
-    starts = np.cumsum([0, *map(len, batches)])
-    if (table.nbytes if nbytes is None else nbytes) > _WIDE_VALUE_BYTES * len(table) * table.num_columns:
-        return _take_wide_rows(batches, starts, indices)
-
-    # Take each batch's rows in their stored order, and then put them in the wanted one.
-    ascending = np.sort(indices)
-    cuts = np.searchsorted(ascending, starts).tolist()
-    parts = []
-    for batch, start, low, high in zip(batches, starts, cuts, cuts[1:]):
-        if low < high:
-            parts.append(batch.take(ascending[low:high] - start))
-    return pa.Table.from_batches(parts).take(np.searchsorted(ascending, indices))
-
-
-def _take_ids(column: pa.ChunkedArray, indices: NDArray[np.intp]) -> pa.Array:
-    """Arrow takes a list's values one by one, which is ten times as slow as copying their bytes."""
-    chunks = [chunk for chunk in column.chunks if len(chunk)]
-    if not chunks or any(chunk.values.null_count for chunk in chunks):
-        return column.take(indices).combine_chunks()
-    values = [chunk.values.to_numpy() for chunk in chunks]
-    offsets = [chunk.offsets.to_numpy() for chunk in chunks]
-    homes = np.repeat(np.arange(len(chunks)), [len(each) - 1 for each in offsets])[indices]
-    starts, stops = (np.concatenate([each[side] for each in offsets])[indices] for side in (np.s_[:-1], np.s_[1:]))
-    views = [each.data for each in values]
-    spans = zip(homes.tolist(), starts.tolist(), stops.tolist())
-    data = b"".join([views[home][start:stop] for home, start, stop in spans])
-    new_offsets = np.append(0, np.cumsum(stops - starts))
-    return pa.LargeListArray.from_arrays(new_offsets, np.frombuffer(data, values[0].dtype), type=column.type)
-
-
-def _take_wide_rows(batches: list[pa.RecordBatch], starts: NDArray[Any], indices: NDArray[np.intp]) -> pa.Table:
-    """For wide rows, a slice for each costs less than a second copy."""
-    homes = np.searchsorted(starts, indices, side="right") - 1
-    offsets = indices - starts[homes]
-    rows = [batches[home].slice(offset, 1) for home, offset in zip(homes.tolist(), offsets.tolist())]
-    return pa.Table.from_batches([pa.concat_batches(rows)])
+    return bool(ours.equals(theirs) or (ours.names == theirs.names and all(map(holds_ids, ours.types + theirs.types))))
