@@ -24,7 +24,7 @@ UNTIDY = {
     "blank lines": "\n\n" + "\n  \n".join(LINES) + "\n\n\n",
     "padded": "".join(f"  {line}\t\n" for line in LINES),
     "joined files with marks": "".join(f"\ufeff{line}\n" for line in LINES),
-    "two objects on a line": "".join(LINES[:2]) + "\n" + "\n".join(LINES[2:]),
+    "two objects on a line": "\n".join(LINES[:20]) + "\n".join(LINES[20:]),
     "old mac": "\r".join(LINES),
     "array": json.dumps(ROWS, indent=2),
     "indented objects": "\n".join(json.dumps(each, indent=2) for each in ROWS),
