@@ -102,13 +102,13 @@ def test_a_bad_line_is_named_or_skipped(tmp_path, kind, bad, workers):
 
 @pytest.mark.parametrize("suffix", ["", ".zst"])
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
-@pytest.mark.parametrize("odd", ["", '{"id":\n7777, "text": "cut"}'], ids=["a blank line", "an object on two lines"])
-def test_rows_keep_their_lines_where_odd_lines_make_up_for_each_other(tmp_path, suffix, end, odd):
-    """The file has as many objects as lines, but not one on each."""
+@pytest.mark.parametrize("odd", [[], [""], ['{"id":', '7777, "text": "cut"}']], ids=["no other", "blank", "cut in two"])
+def test_rows_keep_their_lines_around_odd_lines(tmp_path, suffix, end, odd):
+    """One line has two objects. With another odd line, the file has as many objects as lines."""
     write(tmp_path, [30], "jsonl")
     lines = [json.dumps(row(100 + number)) for number in range(300)]
     lines[200] += json.dumps(row(999))
-    lines[250:250] = odd.split("\n")
+    lines[250:250] = odd
     (tmp_path / f"z.jsonl{suffix}").write_bytes(COMPRESS.get(suffix[1:], bytes)(end.join(lines).encode()))
     loader = StatefulDataLoader(recipe(tmp_path, on_error="skip"), 1)
     line_of = {batch["id"].item(): loader.provenance()[0][0].row for batch in loader}
