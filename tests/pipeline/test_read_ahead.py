@@ -44,8 +44,7 @@ def test_read_ahead_stays_within_its_budget():
     readers = [ReadAhead((made.append(each) or each for each in (n, n)), pool, Cost(8, 10)) for n in range(1, 9)]
 
     def settled(count):
-        while len(made) < count:
-            time.sleep(0.01)
+        wait_until(lambda: len(made) >= count)
         time.sleep(0.1)
         return sorted(made)
 

@@ -224,12 +224,11 @@ class JsonLinesReader(Reader):
         picked = np.arange(len(found)) if indices is None else indices
         try:
             if indices is None and (parsed := _parse_together(found)):
-                tags = list(range(first_code, first_code + len(found)))
+                block.data, block.tags = cast(parsed), list(range(first_code, first_code + len(found)))
             else:
                 picked = found.without_empty(picked)  # of which a small file can have millions
                 parsed = list(map(_DECODER.decode, found.pick(picked)))
-                tags = list(map(first_code.__add__, picked.tolist()))
-            block.data, block.tags = cast(parsed), list(tags)
+                block.data, block.tags = cast(parsed), list(map(first_code.__add__, picked.tolist()))
         except Exception:  # some line is blank, odd or bad, so go through them one by one
             parsed = []
             for index, line in zip(picked.tolist(), found.pick(picked)):
