@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from shardmark import timing
 from shardmark.checkpoint.state import LaneCursor, State, Totals
 from shardmark.errors import StateMismatchError, summary
@@ -39,16 +41,16 @@ class ForeignReader:
     goes_on: bool  # after an exception, which then takes the place of a batch
     _paused: dict[tuple[int, int, int], "_Reading"] = field(default_factory=dict)  # by epoch, lane and next sample
 
-    def __call__(self, job: Job) -> Generator[Turn, None, None]:
+    def __call__(self, job: Job) -> Generator[list[Turn], None, None]:
         [(lane, start)] = job.starts.items()
         reading = self._paused.pop((job.state.epoch, lane, start), None) or _Reading(self, job)
         reading.job = job
         for turn in reading.turns:
             if is_undecided(job.state) and turn.size == job.state.turn_length:
                 self._paused[job.state.epoch, lane, turn.stop] = reading
-                yield turn
+                yield [turn]
                 return
-            yield turn
+            yield [turn]
 
     def first_cursor(self, state: State) -> LaneCursor | None:
         """Of an iterable that is between two epochs."""
@@ -105,7 +107,7 @@ class _Reading:
                 owners = [self._dataset, None if samples is self._dataset else samples]
                 totals = {"": Totals(faults=faults)} if faults else {}
                 after = LaneCursor(count, own_state.save(owners, warnings.append), totals)
-                yield made._replace(cursor=after, notices=tuple(map(Notice, warnings)))
+                yield replace(made, cursor=after, notices=tuple(map(Notice, warnings)))
                 warnings.clear()
             if size < turn_length:
                 return
@@ -123,7 +125,7 @@ class _Reading:
             return turn
         pickled = pickle_samples(taken) if self.job.keeps_samples and we_split(state) else None
         batch = self._reader.collator(taken, state.epoch, lane, first)
-        return turn._replace(payload=batch, is_collated=True, pickled_samples=pickled)
+        return replace(turn, payload=batch, is_collated=True, pickled_samples=pickled)
 
     def _open(self, cursor: LaneCursor) -> Iterator[Any]:
         """In torchdata's order: the iterable's state, ``__iter__``, and then the state of what that returned."""

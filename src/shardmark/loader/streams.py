@@ -171,8 +171,10 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
         collates = batches_are_turns and iteration.executor is not self._copy_for_peek
         has_last_step = not self.recipe.described.endless
         may_share_out = topology.world_size > 1 and (has_last_step or not topology.divides)
-        policies = self.recipe.policies
-        turns = TurnBuffer(iteration.executor, state, counts, iteration.reports, policies, collates, may_share_out)
+        policies, turns_in_batch = self.recipe.policies, self.settings.batch_size // state.turn_length
+        turns = TurnBuffer(
+            iteration.executor, state, counts, iteration.reports, policies, collates, may_share_out, turns_in_batch
+        )
         with closing(Receiver(state, self.work, policies, iteration.reports)) as receiver:
             steps = Delivery(iteration, turns, topology, rank, self.settings, receiver).steps(self._ending(has_peers))
             yield from self._length.checked(steps, self.recipe, state, iteration.reports) if self._length else steps

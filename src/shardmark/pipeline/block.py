@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple, TypeAlias, cast
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from shardmark.pipeline.origins import Tag
 from shardmark.pipeline.tables import holds_ids, take_rows
 
+T = TypeVar("T")
 Row = dict[str, Any]
 Data: TypeAlias = "pa.Table | list[Row]"
 _MEASURED_SPOTS = (0.02, 0.15, 0.37, 0.46, 0.71, 0.93)  # uneven, so that they follow no pattern of the rows
@@ -91,11 +93,24 @@ class Block:
         data = self.data[start:stop] if isinstance(self.data, list) else _slice(self.data, start, len(tags))
         return Block(data, tags, skips, self.features, self.decode)
 
+    def split_off(self, count: int) -> "Block":
+        """Remove the first rows, and return them. It is for a block that has no skips, and that nobody else holds.
+
+        Unlike a ``cut`` of the rest, it does not touch each of the rows that stay.
+        """
+        front = self.cut(0, count)
+        if isinstance(self.data, list):
+            del self.data[:count]
+        else:
+            self.data = _slice(self.data, count, len(self) - count)
+        del self.tags[:count]
+        return front
+
     def pick(self, indices: NDArray[np.intp], nbytes: int | None = None) -> "Block":
         """These rows in this order, with all the skips. Whoever picks again and again can pass ``nbytes``."""
         order = indices.tolist()
-        data = [self.data[i] for i in order] if isinstance(self.data, list) else take_rows(self.data, indices, nbytes)
-        return Block(data, [self.tags[i] for i in order], self.skips, self.features, self.decode)
+        data = _items_at(self.data, order) if isinstance(self.data, list) else take_rows(self.data, indices, nbytes)
+        return Block(data, _items_at(self.tags, order), self.skips, self.features, self.decode)
 
 
 def codes_of(block: Block) -> list[int]:
@@ -127,6 +142,10 @@ def join(blocks: Sequence[Block]) -> Block:
     except pa.ArrowInvalid:
         table = pa.concat_tables(parts, promote_options="permissive")
     return Block(table, tags, skips, first.features, first.decode)
+
+
+def _items_at(items: list[T], indices: list[int]) -> list[T]:
+    return list(itemgetter(*indices)(items)) if len(indices) > 1 else [items[index] for index in indices]
 
 
 def _slice(table: pa.Table, start: int, rows: int) -> pa.Table:

@@ -122,7 +122,7 @@ class Delivery:
             pieces = order.take(step_size)
             if not pieces:
                 break
-            if count_samples(pieces) < step_size and self._settings.drop_last:
+            if self._settings.drop_last and count_samples(pieces) < step_size:
                 self._dropped = pieces
                 break
             planned.append(self._plan(start, pieces))
@@ -171,9 +171,9 @@ class Delivery:
         samples: list[Any] = []
         tags: list[Tag] = []
         for piece in step.own:
-            part = self._part(step, piece)
-            samples += map(copy.copy, part.samples) if has_repeats else part.samples  # a collator may change them
-            tags += part.tags
+            its_samples, its_tags = self._part(step, piece)
+            samples += map(copy.copy, its_samples) if has_repeats else its_samples  # a collator may change them
+            tags += its_tags
         return self._settings.collator(samples, self._state.epoch, first.lane, first.start + self._state.shift), tags
 
     def _probe(self, ending: Ending) -> Callable[[int, int], None]:

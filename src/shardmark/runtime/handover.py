@@ -1,7 +1,7 @@
 """What one rank hands another for a step: the samples, or else where the receiver can read them itself."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -17,11 +17,8 @@ from shardmark.runtime.turns import TurnBuffer
 _MOST_TURNS_PASSED = 256  # to get to a piece in a lane that is open, before it is opened anew
 
 
-class Part(NamedTuple):
-    """The samples of a piece."""
-
-    samples: list[Any]
-    tags: list[Tag]
+Part = tuple[list[Any], list[Tag]]
+"""The samples of a piece, and their tags."""
 
 
 class _Entry(msgspec.Struct, array_like=True):
@@ -33,9 +30,9 @@ class _Entry(msgspec.Struct, array_like=True):
 def part_of(turns: TurnBuffer, piece: Piece) -> Part:
     turn = turns.holding(piece)
     if piece.stop - piece.start == turn.size:
-        return Part(turn.samples(), turn.tags)
+        return turn.samples(), turn.tags
     within = slice(piece.start - turn.start, piece.stop - turn.start)
-    return Part(turn.samples()[within], turn.tags[within])
+    return turn.samples()[within], turn.tags[within]
 
 
 def pack(turns: TurnBuffer, pieces: list[Piece]) -> bytes:
@@ -104,5 +101,5 @@ class Receiver:
 
 
 def _as_part(value: Any) -> Part:
-    samples, tags = msgspec.convert(value, tuple[list[Any], list[int | Trace]])
-    return Part(samples, tags)
+    part: Part = msgspec.convert(value, tuple[list[Any], list[int | Trace]])
+    return part

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import msgspec
 from msgspec.structs import astuple
@@ -21,15 +21,16 @@ Work = Callable[[Any], Generator[Any, None, None]]
 
 @dataclass(frozen=True)
 class Job:
-    """Which lanes a process is to read, each from which sample on."""
+    """Which lanes a process is to read, each from which sample on. Its results are lists of turns."""
 
     state: State
     starts: dict[int, int]
     collates: bool  # whether each full turn is a batch
     keeps_samples: bool = False  # as well, since a batch may yet be cut up or go to another rank
+    turns_at_once: int = 1  # that one batch needs of this process. They cost less to hand over together.
 
 
-class Turn(NamedTuple):
+class Turn(msgspec.Struct):
     """The samples that a lane gives at a time. A turn that is shorter than the others is the lane's last."""
 
     lane: int
@@ -46,10 +47,11 @@ class Turn(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Its records travel as plain tuples, since pickle takes longer over each class than over a few rows."""
+        fields = astuple(self)
         count, bookmark, totals, *others = astuple(self.cursor)
         cursor = count, msgspec.to_builtins(bookmark), {name: astuple(each) for name, each in totals.items()}, *others
         tags = [tag if type(tag) is int else tuple(tag) for tag in self.tags]  # type: ignore[arg-type]
-        return _turn_of, (self[:5], tags, cursor, self[7:])
+        return _turn_of, (fields[:5], tags, cursor, fields[7:])
 
     @property
     def stop(self) -> int:
@@ -74,7 +76,8 @@ def _turn_of(first_fields: Any, tags: list[Any], cursor: Any, last_fields: Any) 
     count, bookmark, totals, *others = cursor
     typed_cursor = LaneCursor(count, bookmark, {name: Totals(*each) for name, each in totals.items()}, *others)
     typed_tags = [tag if type(tag) is int else Trace._make(tag) for tag in tags]
-    return Turn._make((*first_fields, typed_tags, typed_cursor, *last_fields))
+    fields: Any = *first_fields, typed_tags, typed_cursor, *last_fields
+    return Turn(*fields)
 
 
 def pickle_samples(samples: list[Any]) -> bytes | None:

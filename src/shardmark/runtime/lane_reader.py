@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from msgspec.structs import astuple
+from msgspec import structs
 
 from shardmark.checkpoint.state import LaneCursor, State, Totals
 from shardmark.errors import StateMismatchError
@@ -16,6 +16,7 @@ from shardmark.runtime.jobs import Turn, pickle_samples
 from shardmark.stages.token_counts import count_tokens
 
 _FORWARD_SAMPLES = 256  # at a time
+_NO_TOTALS = Totals()
 
 Collate = Callable[[Lane, Block, int], Any]
 """Makes a batch of a lane's samples, given a number for the first that seeds the function."""
@@ -37,7 +38,8 @@ class LaneReader:
 
     def read_turn(self, start: int, collate: Collate | None, keeps_samples: bool) -> Turn:
         lane = self._lane
-        self._fast_forward(start)
+        while self._count < start:
+            self._fast_forward(start)
         block = self._take(self._turn_length)
         size = len(block.tags)
         collate = collate if size == self._turn_length else None
@@ -59,18 +61,16 @@ class LaneReader:
         return {name: round(share * scale, 9) for name, share in self._lane.done.items()} | {"": round(delivered, 9)}
 
     def _fast_forward(self, start: int) -> None:
-        while self._count < start:
-            if not self._take(min(start - self._count, _FORWARD_SAMPLES)).tags:
-                raise StateMismatchError(
-                    f"Lane {self._lane.index} ends after {self._count} samples, and the state has it at {start}. "
-                    "The data or one of your functions has changed."
-                )
+        if not self._take(min(start - self._count, _FORWARD_SAMPLES)).tags:
+            raise StateMismatchError(
+                f"Lane {self._lane.index} ends after {self._count} samples, and the state has it at {start}. "
+                "The data or one of your functions has changed."
+            )
 
     def _take(self, count: int) -> Block:
         block = self._samples.take(count)
         self._count += len(block.tags)
-        # Earlier cursors hold the old totals, so those must not change.
-        self._totals = {name: Totals(*astuple(each)) for name, each in self._totals.items()}
+        self._totals = self._totals.copy()
         credited = sum_credits(block.tags)
         for key, (rows, _) in credited.items():
             source, passes = source_and_pass(key)
@@ -91,6 +91,6 @@ class LaneReader:
         return block
 
     def _totals_of(self, branch: str) -> Totals:
-        if branch not in self._totals:
-            self._totals[branch] = Totals()
-        return self._totals[branch]
+        """A copy to change, since earlier cursors hold the old totals."""
+        totals = self._totals[branch] = structs.replace(self._totals.get(branch, _NO_TOTALS))
+        return totals

@@ -122,5 +122,6 @@ def _count_in_lanes(state: State, counter: Recipe) -> int:
     samples = 0
     for first in range(0, state.lanes, LANES_PER_RANK):
         lanes = range(first, min(first + LANES_PER_RANK, state.lanes))
-        samples += sum(turn.size for turn in counter(Job(state, dict.fromkeys(lanes, 0), collates=True)))
+        results = counter(Job(state, dict.fromkeys(lanes, 0), collates=True))
+        samples += sum(turn.size for turns in results for turn in turns)
     return samples

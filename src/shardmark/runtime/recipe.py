@@ -113,9 +113,9 @@ class Recipe:
             for stream in streams:
                 stream.load()
 
-    def __call__(self, job: Job) -> Generator[Turn, None, None]:
+    def __call__(self, job: Job) -> Generator[list[Turn], None, None]:
         """The turns of the job's lanes, in the order in which they will be needed."""
-        state = job.state
+        state, turn_length = job.state, job.state.turn_length
         self.prepare(state)  # a persistent worker may have begun with another
         collate = self._collate if job.collates else None
         due = sorted((start, lane) for lane, start in job.starts.items())
@@ -123,13 +123,19 @@ class Recipe:
         with closing(ProcessContext([lane for _, lane in due], self.origins)) as context:
             readers = {lane.index: LaneReader(self.root, lane, state, branches) for lane in self._lanes(state, context)}
             while due:
-                start, lane = heapq.heappop(due)
-                turn = readers[lane].read_turn(start, collate, job.keeps_samples)
-                if turn.size == state.turn_length:
-                    heapq.heappush(due, (turn.stop, lane))
-                else:
-                    del readers[lane]
-                yield turn
+                turns: list[Turn] = []
+                try:
+                    while due and len(turns) < job.turns_at_once:
+                        start, lane = heapq.heappop(due)
+                        turns.append(turn := readers[lane].read_turn(start, collate, job.keeps_samples))
+                        if turn.size == turn_length:
+                            heapq.heappush(due, (start + turn_length, lane))
+                        else:
+                            del readers[lane]
+                except Exception:
+                    yield turns  # which may complete a batch in front of the fault
+                    raise
+                yield turns
                 context.allow_fetching_ahead()
 
     def _open_to_verify(self, state: State, lane: Lane) -> RowStream:

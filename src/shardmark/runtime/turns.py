@@ -36,6 +36,7 @@ class TurnBuffer:
         policies: Mapping[str, FaultPolicy],
         collates: bool,
         may_share_out: bool = False,
+        turns_in_batch: int = 1,
     ) -> None:
         self._executor = executor
         self._reports = reports
@@ -43,6 +44,7 @@ class TurnBuffer:
         # Without workers nothing is gained by collating before it is known where the samples go.
         self._collates = collates and not (may_share_out and isinstance(executor, InlineExecutor))
         self._keeps_samples = may_share_out
+        self._turns_at_once = max(1, turns_in_batch // executor.count)
         self._received = state.copy()  # with the cursors of the turns received, from which a new worker would go on
         self._delivered = dict(state.cursors)
         self._turn_length = state.turn_length
@@ -81,10 +83,11 @@ class TurnBuffer:
         """Let go of the turns that these pieces complete, and return the lanes' cursors after the pieces."""
         cursors = {}
         for piece in pieces:
-            if piece.lane in self._worker_of:
-                turn = self.get(piece.lane, piece.start)
-                cursor = self._close(turn) if piece.stop == turn.stop else self._within(turn, piece)
-                cursors[piece.lane] = self._delivered[piece.lane] = cursor
+            lane, start, stop = piece
+            if lane in self._worker_of:
+                turn = self.get(lane, start)
+                cursor = self._close(turn) if stop == turn.stop else self._within(turn, piece)
+                cursors[lane] = self._delivered[lane] = cursor
         return cursors
 
     def holding(self, piece: Piece) -> Turn:
@@ -127,18 +130,19 @@ class TurnBuffer:
         own = {lane: cursor for lane, cursor in state.cursors.items() if cursor.count <= starts.get(lane, -math.inf)}
         others = {lane: cursor for lane, cursor in state.cursors.items() if lane not in starts}
         state.cursors = own | others if needs_cursors_of_teams(state) else own
-        return [Job(state, starts, self._collates, self._keeps_samples)]
+        return [Job(state, starts, self._collates, self._keeps_samples, self._turns_at_once)]
 
     def _receive(self, worker: int) -> None:
-        turn: Turn = self._executor.receive(worker, partial(self._unfinished, worker))
-        self._waiting[turn.lane, turn.start] = turn
-        self._received.cursors[turn.lane] = turn.cursor
-        if turn.size == self._turn_length:
-            self._next_start[turn.lane] = turn.stop
-        else:
-            del self._next_start[turn.lane]
-        if turn.notices:
-            self._note(turn.notices)
+        turns: list[Turn] = self._executor.receive(worker, partial(self._unfinished, worker))
+        for turn in turns:
+            self._waiting[turn.lane, turn.start] = turn
+            self._received.cursors[turn.lane] = turn.cursor
+            if turn.size == self._turn_length:
+                self._next_start[turn.lane] = turn.start + turn.size
+            else:
+                del self._next_start[turn.lane]
+            if turn.notices:
+                self._note(turn.notices)
 
     def _note(self, notices: tuple[Notice, ...]) -> None:
         self._reports.note(notices)

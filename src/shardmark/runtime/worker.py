@@ -25,6 +25,7 @@ from shardmark.pipeline.origins import CurrentRow
 from shardmark.pipeline.seeding import GlobalGenerators
 from shardmark.runtime.failure import Failure
 from shardmark.runtime.jobs import Work
+from shardmark.runtime.ring import Ring
 
 _UNTOLD_SECONDS = 0.005
 _OUTBOX_BYTES = 1 << 20  # small batches may queue up to this, beyond prefetch_factor, and leave together
@@ -48,7 +49,7 @@ class WorkerSetup:
         vars(self).update(pickle.loads(data))
 
 
-def main(index: int, setup: WorkerSetup, channel: socket.socket, current_row: torch.Tensor) -> None:
+def main(index: int, setup: WorkerSetup, channel: socket.socket, ring: Ring, current_row: torch.Tensor) -> None:
     gc.freeze()  # what a fork inherited is the parent's to finalize, and no use to scan
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the loader gets Ctrl-C too, and ends us
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -68,14 +69,14 @@ def main(index: int, setup: WorkerSetup, channel: socket.socket, current_row: to
         if setup.init:
             setup.init(index)
         for job in inbox:
-            for message in _messages(setup.work(job), clock):
+            for message in _messages(setup.work(job), ring, clock):
                 outbox.put(message)
     except Exception as error:
-        outbox.put(dump_in_parts((Failure(error), {})))
+        outbox.put(ring.put(dump_in_parts((Failure(error), {}))))
         threading.Event().wait()  # until the loader has read it
 
 
-def _messages(results: Iterator[Any], clock: timing.Clock) -> Iterator[list[bytes]]:
+def _messages(results: Iterator[Any], ring: Ring, clock: timing.Clock) -> Iterator[list[bytes]]:
     """Each result, with the time that the steps have taken since the last one that told it."""
     while True:
         with clock.running(timing.OTHER):
@@ -85,7 +86,7 @@ def _messages(results: Iterator[Any], clock: timing.Clock) -> Iterator[list[byte
             seconds = {}
             if sum(clock.seconds.values()) > _UNTOLD_SECONDS:
                 seconds, clock.seconds = clock.seconds, {}
-            message = dump_in_parts((result, seconds))
+            message = ring.put(dump_in_parts((result, seconds)))
         yield message
 
 

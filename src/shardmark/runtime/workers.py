@@ -20,6 +20,7 @@ from shardmark.runtime.adapter import DatasetAdapter, Settings
 from shardmark.runtime.failure import Failure
 from shardmark.runtime.jobs import Work
 from shardmark.runtime.notices import Reports
+from shardmark.runtime.ring import Ring
 from shardmark.runtime.worker import WorkerSetup, main
 
 _MAX_DEATHS = 3  # in a row, with nothing delivered in between
@@ -32,8 +33,10 @@ class _Worker:
         theirs.setblocking(True)
         self.channel.settimeout(timeout or None)
         self.results: Any = self.channel.makefile("rb", 1 << 16)
+        self.ring = Ring()
         self.current_row = torch.zeros(CODE_BYTES, dtype=torch.uint8).share_memory_()  # type: ignore[no-untyped-call]
-        self.process = context.Process(target=main, args=(index, setup, theirs, self.current_row), daemon=True)
+        arguments = index, setup, theirs, self.ring, self.current_row
+        self.process = context.Process(target=main, args=arguments, daemon=True)
         with theirs:
             self.process.start()
         self.stop = weakref.finalize(self, _stop, os.getpid(), self.process, self.results, self.channel)
@@ -96,12 +99,12 @@ class WorkerPool:
 
     def _read(self, worker: int) -> Any:
         """None if the worker has died."""
-        results = self.running[worker].results
+        running = self.running[worker]
         try:
             with timing.step(timing.WAITING_FOR_WORKERS):
-                results.peek(1)
+                running.results.peek(1)
             with timing.step(timing.MOVING):
-                result, seconds = pickle.load(results)
+                result, seconds = running.ring.take(running.results)
         except TimeoutError:
             raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds, on worker {worker}.") from None
         except (EOFError, ConnectionError, pickle.UnpicklingError):

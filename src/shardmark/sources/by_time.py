@@ -175,7 +175,7 @@ class _OpenPlace:
             self.offsets = [*self.offsets[max(0, passed - 1) :], (self.horizon, piece.after)]
         block, times = piece.load(None), self.timed.times_of(piece)
         self.skips += [(start, skip) for skip in piece.skips if start >= since]
-        first = int(np.searchsorted(times, since))
+        first = int(times.searchsorted(since))
         if first < len(times):
             self.loaded.append((Block(block.data[first:], block.tags[first:], (), block.features), times[first:]))
         return len(times) - first
@@ -190,10 +190,11 @@ class _OpenPlace:
         taken = []
         while self.loaded and self.loaded[0][1][0] < time:
             block, times = self.loaded.popleft()
-            count = int(np.searchsorted(times, time))
-            taken.append((block.cut(0, count), times[:count]))
+            count = int(times.searchsorted(time))
             if count < len(times):
-                self.loaded.appendleft((block.cut(count, len(times)), times[count:]))
+                self.loaded.appendleft((block, times[count:]))
+                block = block.split_off(count)
+            taken.append((block, times[:count]))
         return taken
 
 
