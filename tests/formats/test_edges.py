@@ -336,4 +336,4 @@ def test_plain_and_odd_tar_headers_give_what_tarfile_gives(layout, mode):
             archive.addfile(member, io.BytesIO(random.Random(number).randbytes(member.size)))
     with tarfile.open(fileobj=io.BytesIO(buffer.getvalue())) as archive:
         expected = [(member.name, archive.extractfile(member).read()) for member in archive if member.isreg()]
-    assert [member[:2] for member in read_members(io.BytesIO(buffer.getvalue()))] == expected
+    assert [(each.name, each.data) for each in read_members(io.BytesIO(buffer.getvalue()))] == expected

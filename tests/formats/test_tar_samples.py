@@ -78,17 +78,18 @@ def large(tmp_path):
 def test_a_passing_fault_of_the_disk_changes_no_row(large, monkeypatch):
     reads = []
 
-    class Failing(io.BufferedReader):
-        def read(self, size):
-            reads.append(size)
-            if len(reads) % 50 == 0:
-                super().read(size // 2)
+    class Failing(io.FileIO):
+        def readinto(self, buffer):
+            reads.append(len(buffer))
+            half = buffer[: len(buffer) // 2]
+            if len(reads) % 11 == 0:
+                super().readinto(half)
                 raise OSError(errno.EIO, "Input/output error")
-            return super().read(size // 2 if len(reads) % 71 == 0 else size)
+            return 0 if len(reads) % 13 == 0 else super().readinto(half if len(reads) % 17 == 0 else buffer)
 
-    monkeypatch.setattr(local_reads, "open", lambda path, *_, **__: Failing(io.FileIO(path)), False)
+    monkeypatch.setattr(local_reads, "open", lambda path, *_, **__: Failing(path), False)
     assert joined(loader_of(large)) == list(large)
-    assert len(reads) > 200
+    assert len(reads) > 4 * 17
 
 
 def test_no_shard_stays_open_and_one_that_changes_is_noticed(large, tmp_path):

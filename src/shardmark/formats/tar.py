@@ -43,11 +43,11 @@ class TarReader(ByteRangeReader):
         begin, row = reading.offset
         maker = RowMaker(self.stream.builder, reading.span.file)
         for samples in self._groups(reading):
-            _, _, stop, is_plain = samples[-1].members[-1]
+            last = samples[-1].members[-1]
             load = partial(self._load, reading, maker, samples, row)
             row += len(samples)
-            stop = max(begin + 1, stop)
-            yield byte_piece(begin, stop, len(samples), load, Offset(stop, row) if is_plain else FILE_START)
+            stop = max(begin + 1, last.stop)
+            yield byte_piece(begin, stop, len(samples), load, Offset(stop, row) if last.can_go_on_there else FILE_START)
             begin = stop
 
     def _groups(self, reading: Reading) -> Iterator[list[Sample]]:

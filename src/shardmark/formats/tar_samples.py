@@ -7,6 +7,8 @@ only the first sample that has some endings, and the later ones are made after t
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import msgspec
+
 from shardmark.formats.reader import Builder
 from shardmark.pipeline.block import Row
 from shardmark.storage.archives import Member
@@ -14,7 +16,7 @@ from shardmark.storage.archives import Member
 _MOST_PATTERNS = 64  # names with further dots can give each sample its own endings
 
 
-class Sample(NamedTuple):
+class Sample(msgspec.Struct, gc=False):
     key: str
     members: list[Member]
 
@@ -42,16 +44,18 @@ class RowMaker:
 
     def rows_of(self, sample: Sample) -> list[Row]:
         """One row, or none if datasets leaves the members out."""
-        key, members = sample
-        endings = tuple([member.name[len(key) + 1 :] for member in members])
+        key, members, after_key = sample.key, sample.members, len(sample.key) + 1
+        endings = tuple([member.name[after_key:] for member in members])
         if not (pattern := self._patterns.get(endings)):
             rows = self._builder.samples_of(self._file, [(member.name, member.data) for member in members])
             if len(rows) == 1 and len(self._patterns) < _MOST_PATTERNS:
                 self._patterns[endings] = self._pattern_of(rows[0], endings, members)
             return rows
-        row = {**pattern.blank, "__key__": key}
-        for (name, decode, is_media), (path, data, _, _) in zip(pattern.fields, members):
-            row[name] = decode(data) if decode else {"path": path, "bytes": data} if is_media else data
+        row = pattern.blank.copy()
+        row["__key__"] = key
+        for (name, decode, is_media), member in zip(pattern.fields, members):
+            data = member.data
+            row[name] = decode(data) if decode else {"path": member.name, "bytes": data} if is_media else data
         return [row]
 
     def _pattern_of(self, row: Row, endings: tuple[str, ...], members: list[Member]) -> _Pattern | None:

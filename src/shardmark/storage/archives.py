@@ -7,7 +7,9 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
+
+import msgspec
 
 from shardmark.storage.compression import CORRUPT_STREAM, Members
 
@@ -17,11 +19,12 @@ _MAGICS = {b"\x1f\x8b\x08": "gzip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zst
 _MAGICS |= {b"BZh%d1AY&SY" % level: "bz2" for level in range(1, 10)}
 _BLOCK = tarfile.BLOCKSIZE
 _HEADER = struct.Struct("100s 24x 12s 12x 8s c 188x ?")  # name, size, checksum, type, and a prefix's first byte
+_LONGEST_READ = 256 << 20
 _OCTAL = b"01234567"
 _TIMES_ONLY = re.compile(rb"(?:\d+ [mac]time=[\d.]+\n)+\0*")
 
 
-class Member(NamedTuple):
+class Member(msgspec.Struct, gc=False):
     name: str
     data: bytes
     stop: int  # the byte of the file up to which it has been read
@@ -52,7 +55,7 @@ def _tar_members(raw: BinaryIO, codec: str | None) -> Iterator[Member]:
         start = plain.tell()
         with tarfile.open(fileobj=plain, mode="r:") as archive:
             members = _files_in(archive, plain)
-            yield from (Member(name, data, raw.tell(), False) for name, data, _, _ in members) if codec else members
+            yield from (Member(each.name, each.data, raw.tell(), False) for each in members) if codec else members
             if archive.offset == start:  # tarfile takes a damaged header for the end, so each next round looks at it
                 raise tarfile.ReadError("a header is damaged")
             plain.seek(archive.offset)
@@ -104,6 +107,8 @@ def _plain_header(block: bytes) -> tuple[str, int, bytes] | None:
 
 
 def _read_exactly(plain: BinaryIO, size: int) -> bytes:
+    if size > _LONGEST_READ:  # which takes its memory first, and a damaged header may claim any size
+        return b"".join(_read_exactly(plain, min(_LONGEST_READ, left)) for left in range(size, 0, -_LONGEST_READ))
     data = plain.read(size)
     if len(data) < size:
         raise tarfile.ReadError("unexpected end of data")

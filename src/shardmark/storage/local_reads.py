@@ -1,6 +1,6 @@
-"""Reads large values, such as images, from a disk straight into their own memory.
+"""Reads large values, such as images, from a disk through one small buffer.
 
-A stream copies each byte twice more, which costs as much as all else that is done with an undecoded image.
+A stream of requests copies each byte once more, and into memory that the processor's cache does not hold.
 """
 
 import io
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
-from typing import BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar
 
 from shardmark import timing
 from shardmark.storage.fetch import FIRST_REQUEST_BYTES, read_range
@@ -18,13 +18,13 @@ from shardmark.storage.retry import Retrier
 
 T = TypeVar("T")
 
-_BUFFER_BYTES = 16 << 10  # for headers and captions. A longer read passes the buffer by.
+_BUFFER_BYTES = 128 << 10
 
 
 def read_directly(file: File, retrier: Retrier, read: Callable[[BinaryIO], Iterator[T]]) -> Iterator[T]:
     """The items that ``read`` makes of a local file. That is closed between them, so any number can be in use."""
     local = _LocalFile(file, retrier)
-    items = read(cast(BinaryIO, local))
+    items = read(io.BufferedReader(local, _BUFFER_BYTES))
     while True:
         try:
             item = next(items, None)
@@ -35,44 +35,40 @@ def read_directly(file: File, retrier: Retrier, read: Callable[[BinaryIO], Itera
         yield item
 
 
-class _LocalFile:
-    """Its reads are never short. One that fails is left to ``read_range``, which tries again or names the fault."""
+class _LocalFile(io.RawIOBase):
+    """A read that fails is left to ``read_range``, which tries again or names the fault."""
 
     def __init__(self, file: File, retrier: Retrier) -> None:
         self._file = file
         self._retrier = retrier
-        self._opened: BinaryIO | None = None
+        self._opened: io.FileIO | None = None
         self._position = 0
         self._seconds = 0.0  # of reading, since the last rest
 
-    def read(self, size: int = -1) -> bytes:
-        start, began = self._position, perf_counter()
-        if not 0 <= size <= self._file.size - start:  # a damaged header may claim any size
-            size = max(0, self._file.size - start)
+    def readinto(self, buffer: Any) -> int:
+        began = perf_counter()
         try:
-            data = (self._opened or self._open()).read(size)
+            count = (self._opened or self._open()).readinto(buffer)
         except OSError:
-            data = b""
+            count = 0
         self._seconds += perf_counter() - began
-        if len(data) < size:
+        if not count:
             self._close()
-            data = read_range(self._file, start, start + size, self._retrier)
-        self._position += size
-        return data
+            data = read_range(self._file, self._position, self._position + len(buffer), self._retrier)
+            count = len(data)
+            buffer[:count] = data
+        self._position += count
+        return count
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}[whence]
         if position != self._position:
+            self._close()
             self._position = position
-            try:
-                if self._opened:
-                    self._opened.seek(position)
-            except OSError:
-                self._close()
         return position
 
-    def tell(self) -> int:
-        return self._position
+    def readable(self) -> bool:
+        return True
 
     def seekable(self) -> bool:
         return True
@@ -89,8 +85,8 @@ class _LocalFile:
         assert isinstance(store, LocalStore)
         self._retrier.call(self._file.name, partial(store.check, self._file))
 
-    def _open(self) -> BinaryIO:
-        self._opened = open(self._file.url, "rb", buffering=_BUFFER_BYTES)  # noqa: SIM115
+    def _open(self) -> io.FileIO:
+        self._opened = open(self._file.url, "rb", buffering=0)  # noqa: SIM115
         self._opened.seek(self._position)
         return self._opened
 
