@@ -59,7 +59,7 @@ class ReadAheadPool:
         self.users: WeakSet[ReadAhead[Any]] = WeakSet()
         self._budget = budget
         self._waiting: deque[ref[_Task]] = deque()
-        self._started: WeakSet[_Task] = WeakSet()
+        self._started: dict[ref[_Task], int] = {}  # with their bytes
         self._unclaimed: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()  # started, and no thread's yet
         self._unfinished = 0  # of the started tasks
         self._threads: set[threading.Thread] = set()
@@ -89,7 +89,7 @@ class ReadAheadPool:
         finally:
             timing.count_wait_for(task.clock, time.perf_counter() - began)
             with self._lock:
-                self._started.discard(task)
+                self._started.pop(ref(task), None)
                 self._start_tasks()
 
     def close(self) -> None:
@@ -136,12 +136,12 @@ class ReadAheadPool:
         while self._waiting and self._budget >= 0:
             task = self._waiting[0]()
             if task and not task.future.cancelled():
-                used = sum(each.nbytes for each in self._started)
+                used = sum(self._started.values())
                 if used and used + task.nbytes > self._budget * (1 + task.is_urgent):
                     return None
             self._waiting.popleft()
             if task and task.future.set_running_or_notify_cancel():
-                self._started.add(task)
+                self._started[ref(task, self._started.pop)] = task.nbytes
                 return task
         return None
 

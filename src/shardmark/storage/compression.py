@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any, BinaryIO
 
 from isal import igzip, isal_zlib
@@ -48,6 +49,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 MAX_ROW_BYTES = 256 << 20
 SAMPLE_BYTES = 1 << 20
 _SAMPLE_STEP = 4 << 10
+_LAST_SAMPLE_STEPS = 16
 _ZSTD_STEP = 256 << 10
 _MOST_SAMPLE_OUTPUT = 16 << 20
 _USUAL_RATIO = 3
@@ -147,24 +149,38 @@ def plain_size(file: File, retrier: Retrier) -> int:
 
 
 def estimate_size(file: File, sample: bytes) -> int:
-    """The same, from the first ``SAMPLE_BYTES``. It is fed in fixed steps, so no library's buffers change it."""
+    """The same, from the first ``SAMPLE_BYTES``. It decides the order, so no library's buffers may change it.
+
+    It is defined by fixed steps. A thread waits for the GIL after each, so only the last are taken one by one if that
+    gives the same answer. bz2 has too long blocks for that.
+    """
     if file.codec not in _DECOMPRESSORS:
         return _USUAL_RATIO * file.size
-    decompressor = _DECOMPRESSORS[file.codec]()
-    plain = used = 0
-    with suppress(*CORRUPT_STREAM):
-        for start in range(0, len(sample), _SAMPLE_STEP):
-            data = sample[start : start + _SAMPLE_STEP]
-            stop = start + len(data)
-            while data and plain < _MOST_SAMPLE_OUTPUT:
-                if output := len(decompressor.decompress(data)):
-                    plain, used = plain + output, stop
-                data = decompressor.unused_data if decompressor.eof else b""
-                if decompressor.eof:  # another member may follow
-                    decompressor = _DECOMPRESSORS[file.codec]()
+    steps_at_once = 0 if file.codec == "bz2" else max(0, len(sample) // _SAMPLE_STEP - _LAST_SAMPLE_STEPS)
+    plain, used = _measure_sample(file.codec, sample, steps_at_once)
+    if steps_at_once and (used <= steps_at_once * _SAMPLE_STEP or plain >= _MOST_SAMPLE_OUTPUT):
+        plain, used = _measure_sample(file.codec, sample, 0)
     if len(sample) == file.size and 0 < plain < _MOST_SAMPLE_OUTPUT:
         return plain
     return plain * file.size // used if used else _USUAL_RATIO * file.size
+
+
+def _measure_sample(codec: str, sample: bytes, steps_at_once: int) -> tuple[int, int]:
+    """How many bytes come out, and how many had gone in at the last step that gave some."""
+    decompressor = _DECOMPRESSORS[codec]()
+    edges = [0, *range(max(1, steps_at_once) * _SAMPLE_STEP, len(sample), _SAMPLE_STEP), len(sample)]
+    plain = used = 0
+    with suppress(*CORRUPT_STREAM):
+        for start, stop in pairwise(edges):
+            data = sample[start:stop]
+            most_output = _MOST_SAMPLE_OUTPUT if len(data) > _SAMPLE_STEP else sys.maxsize
+            while data and plain < _MOST_SAMPLE_OUTPUT:
+                if output := len(decompressor.decompress(data, most_output)):
+                    plain, used = plain + output, stop
+                data = decompressor.unused_data if decompressor.eof else b""
+                if decompressor.eof:  # another member may follow
+                    decompressor = _DECOMPRESSORS[codec]()
+    return plain, used
 
 
 def read_head(file: File, retrier: Retrier, size: int = 4096) -> bytes:

@@ -183,5 +183,8 @@ class RangedFile(io.RawIOBase):
         return map(self._download.next_part, [self._count_request_bytes()])
 
     def _count_request_bytes(self) -> int:
+        """No request is left over for a smaller rest."""
         assert self._streams
-        return self._streams.request_bytes(self._file, self._next_start - self._download_start)
+        usual = self._streams.request_bytes(self._file, self._next_start - self._download_start)
+        rest = self._file.size - self._next_start
+        return rest if usual < rest < usual + min(usual, FIRST_REQUEST_BYTES) else usual
