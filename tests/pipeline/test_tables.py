@@ -5,13 +5,14 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmark.pipeline.tables import take_rows
+from shardmark.pipeline.tables import take_rows, with_views, without_views
 
 VALUES = {
     pa.string(): lambda size: f"é{size}" * size,
     pa.large_string(): lambda size: f"{size}✓" * size,
     pa.binary(): lambda size: bytes([size % 256]) * size,
     pa.large_binary(): lambda size: bytes([size % 251, 0]) * size,
+    pa.string_view(): lambda size: f"{size}é" * size,
     pa.int64(): int,
     pa.bool_(): bool,
     pa.large_list(pa.uint16()): lambda size: [size] * size,
@@ -35,3 +36,9 @@ def test_drawn_rows_of_drawn_chunks(data):
     taken.validate(full=True)
     assert taken.schema == schema
     assert taken.to_pylist() == [rows[index] for index in indices]
+
+    viewed = take_rows(with_views(table)[1:], np.array([index - 1 for index in indices if index], np.intp), None)
+    viewed.validate(full=True)
+    assert viewed.to_pylist() == [rows[index] for index in indices if index]
+    if pa.string_view() not in kinds:
+        assert [without_views(column).type for column in viewed.columns] == kinds

@@ -21,6 +21,7 @@ from pandas.io.json import ujson_dumps
 
 from shardmark.pipeline.block import Data, Row
 from shardmark.pipeline.nested import types_within
+from shardmark.pipeline.tables import without_views
 
 _PYTHON_TYPES = {"string": str, "large_string": str, "int64": int, "float64": float, "bool": bool}
 
@@ -98,7 +99,7 @@ class Caster:
     def _cast_array(self, name: str, array: Any) -> Any:
         if name in self._unknown or array.type == self._types[name]:
             return array
-        return cast_array_to_feature(array, self.features[name])
+        return cast_array_to_feature(without_views(array), self.features[name])
 
     def _cast_values(self, name: str, values: list[Any]) -> list[Any]:
         feature = self.features[name]

@@ -79,6 +79,7 @@ class Lane:
     is_continued: bool = True  # it is in its first pass, which after a change is the rest of an earlier one
     only_verifies: bool = False  # it is opened to compare the checks of its cursor, so all inputs are to be opened
     needs_time: bool = False  # a shuffled concatenation merges its rows with others by their time
+    last_to_touch_values: object = None  # the node whose values go into the samples as they are
     gauge: Gauge = field(default_factory=Gauge)
     done: dict[str, float] = field(default_factory=dict)  # the latest of each input of a combination, by branch
 

@@ -70,6 +70,8 @@ class Node(ABC, Generic[C]):
     """Whether rows that follow each other in an input still do so in its output, but for those that it leaves out."""
     gives_rows_once = False
     """Whether an input row comes out at most once, whichever others there are. ``skip`` can then go by origin."""
+    touches_values = True
+    """Whether it may work on the values in its input's columns, or show those to a function or a formatter."""
     repeats_rows = False
     """Whether it reads an input more than once. A validation set cannot be split off after that."""
     remedy = ""

@@ -1,5 +1,6 @@
 """Takes rows out of Arrow tables of many chunks, faster than Arrow does."""
 
+from collections.abc import Container
 from functools import lru_cache
 from typing import Any
 
@@ -10,10 +11,10 @@ from numpy.typing import NDArray
 from shardmark.pipeline.nested import types_within
 
 _WIDE_VALUE_BYTES = 1024  # on average over the columns, since a slice costs as much again for each
-_OFFSET_TYPES = {pa.string(): np.int32, pa.binary(): np.int32, pa.large_string(): np.int64, pa.large_binary(): np.int64}
-_VIEW_TYPE_IDS = {
-    view.id for view in (pa.string_view(), pa.binary_view(), pa.list_view(pa.null()), pa.large_list_view(pa.null()))
-}
+_VIEWS_OF_TEXTS = {pa.string().id: pa.string_view(), pa.binary().id: pa.binary_view()}
+_TEXTS_OF_VIEWS = {pa.string_view().id: pa.string(), pa.binary_view().id: pa.binary()}
+_VIEW_RECORD = np.dtype("V16")
+_VIEW_TYPE_IDS = {*_TEXTS_OF_VIEWS, pa.list_view(pa.null()).id, pa.large_list_view(pa.null()).id}
 
 
 def holds_ids(kind: pa.DataType) -> bool:
@@ -29,6 +30,27 @@ def has_views(types: tuple[pa.DataType, ...]) -> bool:
     return any(kind.id in _VIEW_TYPE_IDS for kind in types_within(*types))
 
 
+def with_views(table: pa.Table) -> pa.Table:
+    """The same values, of which ``take_rows`` copies no text. Only a table of texts and numbers is changed.
+
+    Its texts then have view types, which much of Arrow and datasets cannot work on. So it is only for making samples.
+    """
+    columns = table.columns
+    if not columns or not all(_is_plain(column, _VIEWS_OF_TEXTS) for column in columns):
+        return table
+    viewed = [column.cast(_VIEWS_OF_TEXTS.get(column.type.id, column.type)).combine_chunks() for column in columns]
+    return pa.Table.from_arrays(viewed, table.schema.names)
+
+
+def without_views(column: Any) -> Any:
+    """An array or a chunked one, with the type that it had before ``with_views``."""
+    return column.cast(_TEXTS_OF_VIEWS[column.type.id]) if column.type.id in _TEXTS_OF_VIEWS else column
+
+
+def _is_plain(column: pa.ChunkedArray, text_type_ids: Container[int]) -> bool:
+    return bool(pa.types.is_primitive(column.type) or (column.type.id in text_type_ids and not column.null_count))
+
+
 def take_rows(table: pa.Table, indices: NDArray[np.intp], nbytes: int | None) -> pa.Table:
     """``Table.take`` first copies all chunks into one, which is slow for a few rows and fails beyond 2 GB."""
     if not table.num_columns:
@@ -37,16 +59,12 @@ def take_rows(table: pa.Table, indices: NDArray[np.intp], nbytes: int | None) ->
     if all(map(holds_ids, types)) and not any(column.null_count for column in table.columns):
         return pa.Table.from_arrays([_take_ids(column, indices) for column in table.columns], schema=table.schema)
     if has_views(tuple(types)):
-        return pa.concat_tables([table[:0], *(table.slice(index, 1) for index in indices.tolist())]).combine_chunks()
+        return _take_with_views(table, indices)
     if len(indices) in (0, len(table)) or table.column(0).num_chunks == 1:
         return table.take(indices)
-    is_wide = (table.nbytes if nbytes is None else nbytes) > _WIDE_VALUE_BYTES * len(table) * table.num_columns
-    if is_wide and all(_is_text(column) or pa.types.is_primitive(column.type) for column in table.columns):
-        columns = [_take_texts(each, indices) if _is_text(each) else each.take(indices) for each in table.columns]
-        return pa.Table.from_arrays(columns, schema=table.schema)
     batches = table.to_batches()
     starts = np.cumsum([0, *map(len, batches)])
-    if is_wide:
+    if (table.nbytes if nbytes is None else nbytes) > _WIDE_VALUE_BYTES * len(table) * table.num_columns:
         return _take_wide_rows(batches, starts, indices)
 
     # Take each batch's rows in their stored order, and then put them in the wanted one.
@@ -64,38 +82,30 @@ def _take_ids(column: pa.ChunkedArray, indices: NDArray[np.intp]) -> pa.Array:
     chunks = [chunk for chunk in column.chunks if len(chunk)]
     if not chunks or any(chunk.values.null_count for chunk in chunks):
         return column.take(indices).combine_chunks()
-    values = [chunk.values.to_numpy() for chunk in chunks]
+    values = [chunk.values.to_numpy().data for chunk in chunks]
     offsets = [chunk.offsets.to_numpy() for chunk in chunks]
-    new_offsets, data = _join_spans([each.data for each in values], offsets, indices)
-    return pa.LargeListArray.from_arrays(new_offsets, np.frombuffer(data, values[0].dtype), type=column.type)
-
-
-def _is_text(column: pa.ChunkedArray) -> bool:
-    """Whether each of its values is a string of characters or of bytes."""
-    return any(map(column.type.equals, _OFFSET_TYPES)) and not column.null_count
-
-
-def _take_texts(column: pa.ChunkedArray, indices: NDArray[np.intp]) -> pa.Array:
-    offset_type = np.dtype(_OFFSET_TYPES[column.type])
-    views, offsets = [], []
-    for chunk in filter(len, column.chunks):
-        _, edges, values = chunk.buffers()
-        views.append(memoryview(values or b""))
-        offsets.append(np.frombuffer(edges, offset_type, len(chunk) + 1, chunk.offset * offset_type.itemsize))
-    new_offsets, data = _join_spans(views, offsets, indices)
-    edges = pa.array(new_offsets, pa.from_numpy_dtype(offset_type)).buffers()[1]  # which raises if they overflow
-    return pa.Array.from_buffers(column.type, len(indices), [None, edges, pa.py_buffer(data)])
-
-
-def _join_spans(
-    chunks: list[memoryview], offsets: list[NDArray[Any]], indices: NDArray[np.intp]
-) -> tuple[NDArray[np.int64], bytes]:
-    """The offsets and the data of these rows. Each row is the span of a chunk between two of that chunk's offsets."""
-    homes = np.repeat(np.arange(len(chunks)), [len(each) - 1 for each in offsets])[indices]
+    homes = np.repeat(np.arange(len(chunks)), list(map(len, chunks)))[indices]
     starts, stops = (np.concatenate([each[side] for each in offsets])[indices] for side in (np.s_[:-1], np.s_[1:]))
     spans = zip(homes.tolist(), starts.tolist(), stops.tolist())
-    data = b"".join([chunks[home][start:stop] for home, start, stop in spans])
-    return np.append(0, np.cumsum(stops - starts, dtype=np.int64)), data
+    data = np.frombuffer(b"".join([values[home][start:stop] for home, start, stop in spans]), values[0].format)
+    return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(stops - starts)), data, type=column.type)
+
+
+def _take_with_views(table: pa.Table, indices: NDArray[np.intp]) -> pa.Table:
+    columns = table.columns
+    if len(indices) and all(column.num_chunks == 1 and _is_plain(column, _TEXTS_OF_VIEWS) for column in columns):
+        arrays = (column.chunk(0) for column in columns)
+        taken = [
+            _take_views(each, indices) if each.type.id in _TEXTS_OF_VIEWS else each.take(indices) for each in arrays
+        ]
+        return pa.Table.from_arrays(taken, schema=table.schema)
+    return pa.concat_tables([table[:0], *(table.slice(index, 1) for index in indices.tolist())]).combine_chunks()
+
+
+def _take_views(views: pa.Array, indices: NDArray[np.intp]) -> pa.Array:
+    _, records, *texts = views.buffers()
+    taken = np.frombuffer(records, _VIEW_RECORD, len(views), views.offset * _VIEW_RECORD.itemsize)[indices]
+    return pa.Array.from_buffers(views.type, len(indices), [None, pa.py_buffer(taken), *texts])
 
 
 def _take_wide_rows(batches: list[pa.RecordBatch], starts: NDArray[Any], indices: NDArray[np.intp]) -> pa.Table:

@@ -1,6 +1,7 @@
 """Gives out a large window of rows a part at a time, and sees to the cursors, checks and progress of the parts."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from shardmark.pipeline.block import Block
 from shardmark.pipeline.lane import Lane
 from shardmark.pipeline.stage import StageCursor
 from shardmark.pipeline.stream import RowStream
+from shardmark.pipeline.tables import with_views
 
 
 class PartCursor(StageCursor, frozen=True):
@@ -46,14 +48,19 @@ class Windows:
             return None
         return len(self._window)
 
-    def give_out(self, order: NDArray[np.intp]) -> Iterator[tuple[Block, PartCursor]]:
-        """The window's rows in this order, less those that were out before a resume. It is never held twice."""
+    def give_out(self, order: NDArray[np.intp], are_samples: bool) -> Iterator[tuple[Block, PartCursor]]:
+        """The window's rows in this order, less those that were out before a resume. It is never held twice.
+
+        If they ``are_samples``, no stage works on their values any more.
+        """
         cursor, check = self._cursor, self._check_of_rows_out(order)
         window, self._window = self._window, None
         assert window
         nbytes = 0 if window.table is None else window.nbytes
         part_rows = 1 + len(order) * SIZES.shuffled_block // (1 + nbytes)
         done_a_row = (self._rows.done - self._done_before) / max(1, len(order))
+        if are_samples and part_rows < len(order):
+            window = replace(window, data=with_views(window.data))
 
         for start in range(cursor.rows_out, max(len(order), cursor.rows_out + 1), part_rows):
             block = window.pick(order[start : start + part_rows], nbytes)

@@ -27,7 +27,8 @@ class LaneReader:
 
     def __init__(self, root: AnyNode, lane: Lane, state: State, branches: Sequence[str]) -> None:
         cursor = state.cursors.get(lane.index) or LaneCursor()
-        self._lane = replace(lane, done=dict(cursor.done))
+        last_to_touch_values = next((node for node in root.main_line() if node.touches_values), None)
+        self._lane = replace(lane, done=dict(cursor.done), last_to_touch_values=last_to_touch_values)
         self._turn_length = state.turn_length
         self._shift = state.shift
         self._count = cursor.count

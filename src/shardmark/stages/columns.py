@@ -14,6 +14,8 @@ from shardmark.pipeline.stage import BlockStage
 class Columns(BlockStage):
     """``names`` gives a column its new name, or None to remove it. ``only`` removes all that it does not name."""
 
+    touches_values = False
+
     def __init__(self, parent: AnyNode, label: str, names: Mapping[str, str | None], only: bool = False) -> None:
         super().__init__(parent, label)
         self.names = names

@@ -31,6 +31,7 @@ class Format(BlockStage):
     def __init__(self, parent: AnyNode, formatting: Formatting) -> None:
         super().__init__(parent, "")
         self.formatting = formatting
+        self.touches_values = bool(formatting.kind)  # a cast knows of views
 
     def converter(self, lane: Lane) -> Callable[[Block], Block]:
         return _Formatter(self.formatting, lane, self.policy).convert

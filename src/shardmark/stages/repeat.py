@@ -29,6 +29,7 @@ class Repeat(SingleInput[RepeatCursor]):
     tells_time = True
     keeps_neighbours = True
     gives_rows_once = False
+    touches_values = False
 
     def __init__(self, parent: AnyNode, times: int | None, first_pass: int = 0) -> None:
         super().__init__(parent, f"repeat({times})")

@@ -57,7 +57,7 @@ class Shuffle(Stage[PartCursor]):
             if size is None:
                 return
             seed = derive_seed(self.shuffling.seed, lane.key, lane.index, number)
-            yield from windows.give_out(permutation(size, seed))
+            yield from windows.give_out(permutation(size, seed), are_samples=lane.last_to_touch_values is self)
 
     def plan(self, inputs: dict[str, NodePlan], needs: Needs) -> StagePlan:
         row_bytes = max((source.row_bytes for source in find(inputs[""], SourcePlan)), default=0.0)
