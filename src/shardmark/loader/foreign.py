@@ -10,6 +10,8 @@ from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
 from shardmark.checkpoint.cursor import require
 from shardmark.checkpoint.plan import Plan
 from shardmark.checkpoint.state import LaneCursor, LastChange, State
@@ -255,7 +257,7 @@ class ForeignAdapter(LoaderAdapter):
             ahead.position = ahead.known = ahead.position + step.advance
             if ahead.position > position:
                 learned = Learned(dict(ahead.ends), dict(ahead.findings), ahead.last_change)
-                yield step._replace(cursors=cursors, learned=learned)
+                yield structs.replace(step, cursors=cursors, learned=learned)
                 cursors = {}
 
         if state.last_change == ahead.last_change:

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec import structs
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from shardmark.checkpoint.cursor import Cursor, parse_cursor, require
@@ -259,7 +260,7 @@ class IndexedAdapter(LoaderAdapter):
             if fetched.dataset_state is not None:
                 datasets = datasets | {str(worker) if self.settings.num_workers else _MAIN: fetched.dataset_state}
             position += step.advance
-            yield step._replace(batch=fetched.batch, cursors=self._cursors(position, sampler, datasets))
+            yield structs.replace(step, batch=fetched.batch, cursors=self._cursors(position, sampler, datasets))
         lasting = datasets if self.settings.persistent_workers else {}
         iteration.next_cursors = self._cursors(0, first_cursor(self._sampler), lasting | self._main_dataset())
         iteration.is_idle = True

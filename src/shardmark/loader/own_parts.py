@@ -5,6 +5,8 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
 from shardmark.checkpoint.cursor import require
 from shardmark.checkpoint.encoding import parse_state
 from shardmark.checkpoint.state import Fingerprint, State
@@ -152,8 +154,8 @@ def in_step(iteration: Iteration, steps_of: Steps, settings: Settings) -> Genera
             )
         if step is None:
             repeats = repeats or _again_and_again(iteration, steps_of, first_step if number == first_step else 0)
-            step = next(repeats)._replace(advance=0, cursors={}, learned=None)
-        yield step._replace(samples=sum(sizes), padding=settings.batch_size * sizes.count(0))
+            step = structs.replace(next(repeats), advance=0, cursors={}, learned=None)
+        yield structs.replace(step, samples=sum(sizes), padding=settings.batch_size * sizes.count(0))
 
     iteration.last_cursors, iteration.next_cursors = alone.last_cursors, alone.next_cursors
     iteration.is_idle = alone.is_idle and repeats is None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from msgspec import structs
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from shardmark.compat import device_setter
@@ -35,4 +36,4 @@ def _pinned(steps: Iterator[Step], set_device: Callable[[], None]) -> Iterator[S
 
 
 def _pin(step: Step) -> Step:
-    return step._replace(batch=pin_memory(step.batch))  # type: ignore[no-untyped-call]
+    return structs.replace(step, batch=pin_memory(step.batch))  # type: ignore[no-untyped-call]

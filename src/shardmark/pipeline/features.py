@@ -81,7 +81,7 @@ class Caster:
         count, values = len(rows), chain.from_iterable(map(dict.values, rows))
         if None in self._python_types or set(map(type, rows)) != {dict}:
             return False
-        if list(chain.from_iterable(rows)) != list(self._types) * count or set(map(len, rows)) != {len(self._types)}:
+        if list(chain.from_iterable(rows)) != list(self._types) * count:  # no row has a field twice, so each has all
             return False
         return list(map(type, values)) == self._python_types * count
 

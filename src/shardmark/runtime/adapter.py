@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from shardmark.checkpoint.encoding import dump_state, parse_state
 from shardmark.checkpoint.fingerprint import check_same_recipe
@@ -51,7 +53,7 @@ class Settings:
         return replace(self, seeds=seeds, collator=replace(self.collator, seed=seeds.functions))
 
 
-class Step(NamedTuple):
+class Step(msgspec.Struct, frozen=True):
     """One rank's batch, and what delivering it does to the state."""
 
     batch: Any  # or a ``Failure``, if the loop may go on without it

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from shardmark.runtime.failure import attempt
 from shardmark.stages.pack_sequences import packed_batch
 
 _NUMBER_TYPES = {int: np.int64, float: np.float64, bool: np.bool_}
+_count_nulls = attrgetter("null_count")
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def _from_columns(block: Block) -> dict[str, Any] | None:
     if table is None:
         return packed_batch(block) if block.decode else _from_plain_rows(block.data)
     columns = table.columns
-    if block.decode or any(column.null_count for column in columns):
+    if block.decode or any(map(_count_nulls, columns)):
         return None
     try:
         return dict(zip(table.schema.names, map(_collate_column, columns)))

@@ -6,9 +6,10 @@ Steps are planned a little ahead. A rank sends off what others lack of a step wh
 import copy
 from collections import deque
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
+
+import msgspec
 
 from shardmark import timing
 from shardmark.order.sequence import Piece, PieceQueue, count_samples, walk
@@ -29,15 +30,14 @@ class Ending(Enum):
     VOTING = auto()  # the lane's owner says so
 
 
-@dataclass
-class _PlannedStep:
+class _PlannedStep(msgspec.Struct):
     position: int
     pieces: list[Piece]  # of all ranks
     samples: int
     own: list[Piece]
     to_give: dict[int, list[Piece]]  # by receiver, until they are sent
-    messages: dict[int, bytes] = field(default_factory=dict)  # by sender
-    received: dict[Piece, Part] = field(default_factory=dict)
+    messages: dict[int, bytes] = {}  # by sender
+    received: dict[Piece, Part] = {}
 
 
 class Agreed:
@@ -127,10 +127,11 @@ class Delivery:
                 break
             planned.append(self._plan(start, pieces))
             self._give(planned[-1])
-        step = next((each for each in planned if each.position == position), None)
-        if step is None:
-            self._turns.release(self._dropped)
-        return step
+        for step in planned:
+            if step.position == position:
+                return step
+        self._turns.release(self._dropped)
+        return None
 
     def _plan(self, position: int, pieces: list[Piece]) -> _PlannedStep:
         batches = self._topology.batches(pieces, self._state.ends)

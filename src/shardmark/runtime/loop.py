@@ -12,6 +12,8 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
+from msgspec import Struct, structs
+
 from shardmark import timing
 from shardmark.checkpoint.encoding import dump_state
 from shardmark.checkpoint.state import State
@@ -46,7 +48,7 @@ class Hooks(NamedTuple):
     prepare_steps: Callable[[Iterator[Step]], Iterator[Step]] = iter
 
 
-class LastStep(NamedTuple):
+class LastStep(Struct, frozen=True):
     step: Step
     adapter: DatasetAdapter
 
@@ -116,7 +118,7 @@ class Loop:
         if step is not None:
             if isinstance(step.batch, Failure):
                 step.batch.throw()
-            self.last = LastStep(step._replace(batch=None), adapter)
+            self.last = LastStep(structs.replace(step, batch=None), adapter)
         return step
 
     def load(self, adapter: DatasetAdapter, saved: Any) -> None:
@@ -255,7 +257,7 @@ class Loop:
             progress.deliver(step.advance, step.cursors, step.learned)
             if self._peers and state.step % publishes_every == 0:
                 self._publish(iteration)
-            self.last = LastStep(Step(None, *step[1:]), adapter)
+            self.last = LastStep(structs.replace(step, batch=None), adapter)
             given_at = time.perf_counter()
             self.reports.wait_seconds += given_at - asked_at
             self.reports.first_wait_seconds += is_first * (given_at - asked_at)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from shardmark.checkpoint.encoding import KEYS, dump_state
@@ -33,7 +34,7 @@ class Learned(NamedTuple):
     last_change: LastChange | None
 
 
-class _Delivery(NamedTuple):
+class _Delivery(Struct, frozen=True):
     """What a state is to be after a step. Applying it again changes nothing."""
 
     state: State
