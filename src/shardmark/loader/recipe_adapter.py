@@ -82,8 +82,9 @@ class RecipeAdapter(DatasetAdapter):
             raise TypeError("A stream has no len(): its rows are not counted ahead. with_length() gives it one.")
         return self._length.of(self.recipe, state())
 
-    def warn_at_start(self, lanes: list[int], reports: Reports) -> None:
-        if message := MemoryPlan(self.recipe, lanes, max(1, self.settings.num_workers)).warning():
+    def warn_at_start(self, state: State, lanes: list[int], reports: Reports) -> None:
+        memory = MemoryPlan(self.recipe, lanes, max(1, self.settings.num_workers))
+        if message := memory.warning(is_resumed=state.position > 0):
             reports.warn_once(message)
         for name, source in self.recipe.sources:
             if source.reader.files and not any(source.reader.sizes()):
@@ -144,7 +145,7 @@ class SampleAdapter(RecipeAdapter):
             if lane not in state.ends and not (turn := turns.get(lane, sample)).size:
                 state.end_lane(lane, sample, turn.cursor.dropped_tokens)
 
-        self.warn_at_start(list(counts), iteration.reports)
+        self.warn_at_start(state, list(counts), iteration.reports)
         for piece in walk(counts, 1, state.ends, look_for_end):
             turn = turns.holding(piece)
             yield Step(turn.payload[0], turn.tags, 1, 1, 0, turns.release([piece]))

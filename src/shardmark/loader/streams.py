@@ -162,7 +162,7 @@ class StreamAdapter(RecipeAdapter, LoaderAdapter):
         counts = {lane: all_counts[lane] for lane in self._lanes_to_read(state, topology, has_peers)}
         for message in self._warnings(state, topology, counts):
             iteration.reports.warn_once(message)
-        self.warn_at_start(list(counts), iteration.reports)
+        self.warn_at_start(state, list(counts), iteration.reports)
 
         iteration.owned_lanes = [lane for lane in counts if topology.owner(lane) == rank]
         batches_are_turns = (

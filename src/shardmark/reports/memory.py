@@ -127,8 +127,11 @@ class MemoryPlan:
         own = min(all_rows, node.held_bytes(row_bytes) * sum(map(len, self._teams_of_processes(lanes))))
         return _Held(own + sum(each.nbytes for each in below), node.row_bytes(row_bytes), all_rows)
 
-    def warning(self) -> str | None:
-        """If the shuffles' buffers will not fit. It reads a piece of a source only where that may be so."""
+    def warning(self, is_resumed: bool) -> str | None:
+        """If the shuffles' buffers will not fit. It reads a piece of a source only where that may be so.
+
+        A resume is not held up for that, and goes by what the plan knows of the rows.
+        """
         limit = _memory_of_a_rank()
         shuffled = [use for use in self.uses if use.buffered_rows and use.source.has_sizes]
         expansions = [max(_MOST_EXPANSION, use.source.footprint.expansion) for use in shuffled]
@@ -137,7 +140,9 @@ class MemoryPlan:
         needed = 0.0
         with closing(self.context), suppress(DataError):  # the run itself will say so
             for use, expansion in zip(shuffled, expansions):
-                row_bytes = use.source.footprint.row_bytes or use.source.measure_row(use.lane)
+                row_bytes = use.source.footprint.row_bytes or (
+                    use.reading.plan.row_bytes if is_resumed else use.source.measure_row(use.lane)
+                )
                 needed += min(use.buffered_rows * row_bytes, use.most_bytes(expansion))
         if needed < _NOTABLE_SHARE * limit:
             return None
