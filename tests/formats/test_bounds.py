@@ -1,6 +1,7 @@
 """What keeps memory and open files bounded changes no row. benchmarks/memory.py measures the memory itself."""
 
 import resource
+from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.dataset
@@ -11,6 +12,7 @@ from support import ids, on_ranks, prose, recipe, resumed, saved, stream, take, 
 
 from shardmark import DataError, StatefulDataLoader, StatefulIterableDataset, mix
 from shardmark.reports import memory
+from shardmark.sources.source import Source
 from shardmark.stages.tokenize import Tokenize
 from shardmark.testing import assert_resumes
 
@@ -93,6 +95,11 @@ def test_buffers_that_will_not_fit_are_announced_before_any_row_is_used(tmp_path
 
     with pytest.warns(UserWarning, match="Lower buffer_size"), pytest.raises(DataError):
         take(StatefulDataLoader(recipe(tmp_path).shuffle().map(fail)))
+    first = StatefulDataLoader(recipe(tmp_path).shuffle())
+    with pytest.warns(UserWarning, match="Lower buffer_size"):
+        take(first, 1)
+    with pytest.warns(UserWarning, match="Lower buffer_size"):
+        take(resumed(StatefulDataLoader(recipe(tmp_path).shuffle()), saved(first)), 1)
     loader = StatefulDataLoader(recipe(tmp_path).shuffle(0, 10))
     take(loader, 1)
     assert not loader._loop.reports._warned
@@ -116,3 +123,18 @@ def test_a_source_keeps_its_places_when_others_join_the_mixture(tmp_path):
     head, state = take(first, 20), saved(first)
     assert take(resumed(loader(6), state), 20) == take(first, 20)
     assert take(loader(6), 20) != head  # a fresh run shares its memory among seven
+
+
+@pytest.mark.parametrize(("buffer_size", "measures"), [(10, False), (20, True)])
+def test_a_resume_measures_no_row_if_usual_ones_fit(tmp_path, monkeypatch, buffer_size, measures):
+    def loader():
+        return StatefulDataLoader(recipe(tmp_path, lanes=1).shuffle(0, buffer_size))
+
+    write(tmp_path, [300, 100], "jsonl", 50, lambda number: prose(number, 20_000))
+    monkeypatch.setattr(memory, "_memory_of_a_rank", lambda: 20e6)
+    with patch.object(Source, "measure_row", autospec=True, side_effect=Source.measure_row) as measure:
+        take(first := loader(), 2)
+        assert measure.called
+        measure.reset_mock()
+        take(resumed(loader(), saved(first)), 1)
+        assert measure.called == measures

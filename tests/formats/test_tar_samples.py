@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from support import joined, resumed, saved
 
 from shardmark import StatefulDataLoader, StatefulIterableDataset
-from shardmark.errors import FetchError
+from shardmark.errors import DataError, FetchError
 from shardmark.storage import local_reads
 
 pytestmark = pytest.mark.filterwarnings("ignore:shardmark")
@@ -103,3 +103,16 @@ def test_no_shard_stays_open_and_one_that_changes_is_noticed(large, tmp_path):
         for batch in batches:
             got += batch
     assert got + joined(resumed(loader_of(large), saved(loader))) == expected
+
+
+@pytest.mark.parametrize("size", [50_000, 2**28 + 1, 2**33 - 1, 2**60])
+def test_a_header_that_claims_too_much_is_named_and_takes_no_memory(tmp_path, size):
+    source = shard(path := tmp_path / "a.tar", [{"bin": bytes([n]) * (1 + n * 99)} for n in range(9)])
+    with tarfile.open(path) as archive:
+        last = archive.getmembers()[-1]
+    last.size = size
+    with path.open("r+b") as file:
+        file.seek(last.offset)
+        file.write(last.tobuf(tarfile.GNU_FORMAT))
+    with pytest.raises(DataError, match=r"a\.tar, row 7.*unexpected end of data"):
+        joined(loader_of(source))

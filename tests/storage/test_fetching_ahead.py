@@ -54,6 +54,18 @@ def test_one_long_read_is_a_short_look(hub, opened):
     assert requests_within(0.3, hub, 2) == 1
 
 
+@pytest.mark.parametrize(("megabytes", "requests"), [(0.4, 1), (1.9, 1), (2.1, 2), (3.1, 3)])
+def test_a_small_rest_comes_with_the_request_before_it(hub, repo, megabytes, requests):
+    data = DATA[: int(megabytes * FIRST_REQUEST_BYTES)]
+    (hub.root / repo).mkdir(parents=True)
+    (hub.root / repo / "data").write_bytes(data)
+    [file] = Listing([Location(f"{hub.url}/files/{repo}/data", {})], 5, None).files
+    hub.forget()
+    with closing(ProcessContext([0], None)) as context:
+        assert context.streams.open(file, context.retrier(5)).read() == data
+    assert (hub.requests["file"], hub.bytes["file"]) == (requests, len(data))
+
+
 def test_a_seek_passes_over_the_request_that_is_under_way(hub, opened):
     hub.latency = 0.05
     for start in 0, 4_000_001, 1_100_000, 17:

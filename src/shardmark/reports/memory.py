@@ -22,6 +22,7 @@ _PROCESS_BYTES = 40 << 20  # for threads, and the libraries' own buffers
 _FETCHING_BYTES = 32 << 20  # for each lane: the requests that are held, and the answers on their way
 _ALLOCATOR_FACTOR = 1.25
 _MOST_EXPANSION = 16  # that is expected of a compressed file
+_MOST_USUAL_ROW_BYTES = 1 << 20
 _SAMPLED_RANKS = 67  # a prime, so that the sample follows no pattern of the lanes
 _NOTABLE_SHARE = 0.8
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -130,23 +131,23 @@ class MemoryPlan:
     def warning(self, is_resumed: bool) -> str | None:
         """If the shuffles' buffers will not fit. It reads a piece of a source only where that may be so.
 
-        A resume is not held up for that, and goes by what the plan knows of the rows.
+        A resume is held up for that only if even rows of a usual size may not fit.
         """
         limit = _memory_of_a_rank()
         shuffled = [use for use in self.uses if use.buffered_rows and use.source.has_sizes]
         expansions = [max(_MOST_EXPANSION, use.source.footprint.expansion) for use in shuffled]
         if sum(map(RankUse.most_bytes, shuffled, expansions)) < _NOTABLE_SHARE * limit:
             return None
+        rows = sum(use.buffered_rows for use in shuffled)
+        if is_resumed and rows * _MOST_USUAL_ROW_BYTES < _NOTABLE_SHARE * limit:
+            return None
         needed = 0.0
         with closing(self.context), suppress(DataError):  # the run itself will say so
             for use, expansion in zip(shuffled, expansions):
-                row_bytes = use.source.footprint.row_bytes or (
-                    use.reading.plan.row_bytes if is_resumed else use.source.measure_row(use.lane)
-                )
+                row_bytes = use.source.footprint.row_bytes or use.source.measure_row(use.lane)
                 needed += min(use.buffered_rows * row_bytes, use.most_bytes(expansion))
         if needed < _NOTABLE_SHARE * limit:
             return None
-        rows = sum(use.buffered_rows for use in shuffled)
         return (
             f"The shuffle's buffers will hold {rows:,} rows on this rank, buffer_size for each lane. That is about "
             f"{needed / 1e9:.1f} GB, and this machine has {limit / 1e9:.1f} GB for each rank. Lower buffer_size."

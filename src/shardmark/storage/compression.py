@@ -158,7 +158,7 @@ def estimate_size(file: File, sample: bytes) -> int:
         return _USUAL_RATIO * file.size
     steps_at_once = 0 if file.codec == "bz2" else max(0, len(sample) // _SAMPLE_STEP - _LAST_SAMPLE_STEPS)
     plain, used = _measure_sample(file.codec, sample, steps_at_once)
-    if steps_at_once and (used <= steps_at_once * _SAMPLE_STEP or plain >= _MOST_SAMPLE_OUTPUT):
+    if steps_at_once and used <= steps_at_once * _SAMPLE_STEP:
         plain, used = _measure_sample(file.codec, sample, 0)
     if len(sample) == file.size and 0 < plain < _MOST_SAMPLE_OUTPUT:
         return plain
