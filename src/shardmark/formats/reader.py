@@ -131,7 +131,8 @@ class FilePiece(NamedTuple):
 
         It keeps ``nbytes``, since measuring rows that are dicts is slow.
         """
-        return self._replace(rows=len(block), load=loader_of(replace(block, skips=())), skips=block.skips)
+        load = loader_of(replace(block, skips=()) if block.skips else block)
+        return FilePiece(self.start, self.stop, len(block), self.nbytes, load, block.skips, self.after)
 
     def load_with_skips(self) -> Block:
         """All its rows, in a block that also carries the piece's own skips."""
