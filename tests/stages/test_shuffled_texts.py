@@ -72,6 +72,22 @@ def test_batches_come_straight_from_the_views(source):
         assert plain(batch) == expected.take(batch["id"].tolist()).to_pydict()
 
 
+@pytest.mark.parametrize(("window", "is_kept"), [(1500, True), (2500, False)])  # of 7 MB and of 11 MB
+def test_a_large_window_is_gone_before_the_next_fills(tmp_path, monkeypatch, window, is_kept):
+    def take_and_measure(self, size, take=windows.Windows.take):
+        rows = take(self, size)  # the second time, the reader ends and drops its own pieces
+        held.append(pa.total_allocated_bytes() - before)
+        return rows
+
+    table = table_of(list(range(window))).drop_columns("note")
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=130, compression="none")
+    loader = StatefulDataLoader(StatefulIterableDataset(stream(tmp_path), lanes=1).shuffle(1, window), 7)
+    held, before = [], pa.total_allocated_bytes()
+    monkeypatch.setattr(windows.Windows, "take", take_and_measure)
+    assert sorted(ids(loader)) == list(range(window))
+    assert (held[1] > table.nbytes / 2) == is_kept
+
+
 def test_a_text_that_is_no_utf_8_is_named(tmp_path):
     texts = [b"%d" % number * 2000 + b"\xff" * (number == 321) for number in range(500)]
     table = pa.table({"id": range(500), "text": pa.array(texts).view(pa.string())})

@@ -72,6 +72,11 @@ class Sizes:
         return self.megabyte
 
     @property
+    def viewed_window(self) -> int:
+        """Views keep all of a shuffle window in memory while the next fills, so a larger one gives out copies."""
+        return 8 * self.megabyte
+
+    @property
     def worked_on(self) -> int:
         """A stage that works on a few rows at a time takes fewer if they are larger than this together."""
         return self.megabyte // 2

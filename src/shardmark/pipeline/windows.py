@@ -59,7 +59,7 @@ class Windows:
         nbytes = 0 if window.table is None else window.nbytes
         part_rows = 1 + len(order) * SIZES.shuffled_block // (1 + nbytes)
         done_a_row = (self._rows.done - self._done_before) / max(1, len(order))
-        if are_samples and part_rows < len(order):
+        if are_samples and part_rows < len(order) and nbytes <= SIZES.viewed_window:
             window = replace(window, data=with_views(window.data))
 
         for start in range(cursor.rows_out, max(len(order), cursor.rows_out + 1), part_rows):
