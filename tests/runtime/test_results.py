@@ -38,18 +38,39 @@ def test_drawn_results_come_out_as_they_went_in(sizes):
             result, carried = under_way.popleft()
             assert reader.take(socket := io.BytesIO(carried)) == result
             assert not socket.read()
+            if number % 3:  # the loader does not tell of each result
+                writer.freed = reader.stop
 
 
-@pytest.mark.parametrize(("size", "share"), [(200, 1), (700, 0.4), (1500, 0)])
-def test_the_ring_spares_the_socket_for_as_long_as_the_loader_keeps_up(size, share):
+@pytest.mark.parametrize(("size", "is_spared"), [(200, True), (700, True), (1500, False)])
+def test_the_ring_spares_the_socket_for_as_long_as_the_loader_keeps_up(size, is_spared):
     writer = Ring(1000)
-    reader, spared = other_end(writer), 0
-    reader.take(io.BytesIO(b"".join(writer.put([pickle.dumps(bytes(400))]))))
-    for _ in range(50):
-        carried = b"".join(writer.put([pickle.dumps(bytes(size))]))
-        spared += len(carried) < size
+    reader = other_end(writer)
+    for length in 400, *[size] * 50:
+        carried = b"".join(writer.put([pickle.dumps(bytes(length))]))
+        assert (len(carried) < length) == (is_spared or length == 400)
         reader.take(io.BytesIO(carried))
-    assert share <= spared / 50 <= share * 1.5
+        writer.freed = reader.stop
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize(("megabytes", "prefetch_factor", "ahead"), [(0.8, 2, 4), (0.8, 7, 7), (2, 3, 3), (9, 1, 1)])
+def test_a_worker_gets_ahead_by_3_mb_or_by_the_prefetch_factor(tmp_path, start, megabytes, prefetch_factor, ahead):
+    def collate(rows):
+        with open(made, "ab") as file:
+            file.write(b".")
+        return bytes(int(megabytes * 2**20))
+
+    (made := tmp_path / "made").touch()
+    data = recipe(write(tmp_path / "data", [17, 2, 11]), lanes=1)
+    options = {"num_workers": 1, "prefetch_factor": prefetch_factor, "multiprocessing_context": start}
+    batches = iter(StatefulDataLoader(data, collate_fn=collate, **options))
+    for taken in range(1, 4):
+        next(batches)
+        while made.stat().st_size < taken + ahead:
+            time.sleep(0.01)
+    time.sleep(0.3)
+    assert made.stat().st_size == taken + ahead
 
 
 def with_ballast(rows):

@@ -11,19 +11,20 @@ import struct
 from typing import Any, BinaryIO
 
 RING_BYTES = 8 << 20
-_PLACE = struct.Struct("QQ")  # a result's start, counted over all rounds, and its size. With a size of 0 it follows.
-_COUNTER = struct.Struct("Q")
+_PLACE = struct.Struct("QQ")  # a result's stop, and its size. With a size of 0 it follows in the socket.
 
 
 class Ring:
-    """The worker calls ``put``, and the loader ``take``."""
+    """The worker calls ``put``, and the loader ``take``.
+
+    Positions count the bytes of all results so far, also of those that went through the socket.
+    """
 
     def __init__(self, size: int = RING_BYTES) -> None:
-        memory = memoryview(mmap.mmap(-1, _COUNTER.size + size))
-        self._freed = memory[: _COUNTER.size].cast("Q")  # up to where the loader needs it no more
-        self._data = memory[_COUNTER.size :]
+        self._data = memoryview(mmap.mmap(-1, size) if size else b"")
         self._size = size
-        self._stop = 0  # of the last result that this end has put in or taken out
+        self.stop = 0  # of the last result that this end has put in or taken out
+        self.freed = 0  # up to where the loader has told the worker that it has read
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ring, (0,)
@@ -33,30 +34,29 @@ class Ring:
         size = sum(map(len, parts))
         start = self._find_room(size)
         if start is None:
-            return [_PLACE.pack(0, 0), *parts]
-        offset, self._stop = start % self._size, start + size
+            self.stop += size
+            return [_PLACE.pack(self.stop, 0), *parts]
+        offset, self.stop = start % self._size, start + size
         for part in parts:
             self._data[offset : offset + len(part)] = part
             offset += len(part)
-        return [_PLACE.pack(start, size)]
+        return [_PLACE.pack(self.stop, size)]
 
     def take(self, socket: BinaryIO) -> Any:
         """The next result. It raises ``EOFError`` or ``UnpicklingError`` if the worker has ended."""
         place = socket.read(_PLACE.size)
         if len(place) < _PLACE.size:
             raise EOFError
-        self._freed[0] = self._stop  # only now, so that no processor can do this before it has read the last result
-        start, size = _PLACE.unpack(place)
+        self.stop, size = _PLACE.unpack(place)
         if not size:
             return pickle.load(socket)
-        offset, self._stop = start % self._size, start + size
+        offset = (self.stop - size) % self._size
         return pickle.loads(self._data[offset : offset + size])
 
     def _find_room(self, size: int) -> int | None:
         """A result lies in one piece, so one that would reach over the end begins the next round."""
         if size > self._size:
             return None
-        left_in_round = self._size - self._stop % self._size
-        start = self._stop if size <= left_in_round else self._stop + left_in_round
-        freed = self._freed[0]
-        return start if freed == self._stop or start + size <= freed + self._size else None
+        left_in_round = self._size - self.stop % self._size
+        start = self.stop if size <= left_in_round else self.stop + left_in_round
+        return start if self.freed == self.stop or start + size <= self.freed + self._size else None

@@ -8,9 +8,10 @@ import queue
 import signal
 import socket
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -28,7 +29,7 @@ from shardmark.runtime.jobs import Work
 from shardmark.runtime.ring import Ring
 
 _UNTOLD_SECONDS = 0.005
-_OUTBOX_BYTES = 1 << 20  # small batches may queue up to this, beyond prefetch_factor, and leave together
+AHEAD_BYTES = 3 << 20  # small batches may queue up to this, beyond prefetch_factor
 
 
 @dataclass
@@ -62,7 +63,8 @@ def main(index: int, setup: WorkerSetup, channel: socket.socket, ring: Ring, cur
         id=index, num_workers=setup.num_workers, seed=seed, dataset=setup.dataset
     )
 
-    inbox, outbox = _Inbox(channel), _Outbox(channel, setup.prefetch_factor)
+    outbox = _Outbox(channel, ring, setup.prefetch_factor)
+    inbox = _Inbox(channel, outbox)
     clock = timing.Clock()
     try:
         reseed(seed)
@@ -90,67 +92,68 @@ def _messages(results: Iterator[Any], ring: Ring, clock: timing.Clock) -> Iterat
         yield message
 
 
-class _Inbox:
-    """Receives in the background, so that the loader can send a job while the worker waits to send a result."""
-
-    def __init__(self, channel: socket.socket) -> None:
-        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        threading.Thread(target=self._receive, args=(channel,), daemon=True).start()
-
-    def __iter__(self) -> Iterator[Any]:
-        while (job := self._jobs.get()) is not None:
-            if isinstance(job, Exception):
-                raise job
-            yield job
-
-    def _receive(self, channel: socket.socket) -> None:
-        messages = channel.makefile("rb")
-        try:
-            while messages.peek(1):
-                self._jobs.put(pickle.load(messages))
-        except Exception as error:
-            self._jobs.put(error)
-            while messages.read1():
-                pass
-        self._jobs.put(None)
-
-
 class _Outbox:
-    """Sends in the background, so that the worker goes on while the loader is not reading."""
+    """Sends in the background, and holds the worker back once it is far enough ahead of the loader."""
 
-    def __init__(self, channel: socket.socket, prefetch_factor: int) -> None:
+    def __init__(self, channel: socket.socket, ring: Ring, prefetch_factor: int) -> None:
         self._channel = channel
+        self._ring = ring
         self._prefetch_factor = prefetch_factor
-        self._messages: list[list[bytes]] = []
-        self._unsent = self._unsent_bytes = 0
+        self._unsent: list[bytes] = []
+        self._unread: deque[int] = deque()  # where each such result stops
         self._changed = threading.Condition()
         threading.Thread(target=self._send, daemon=True).start()
 
     def put(self, message: list[bytes]) -> None:
+        """``message`` is what the ring has returned for its last result."""
         with self._changed:
-            self._messages.append(message)
-            self._unsent += 1
-            self._unsent_bytes += sum(map(len, message))
-            self._changed.notify()
+            self._unsent += message
+            self._unread.append(self._ring.stop)
+            self._changed.notify_all()
             self._changed.wait_for(self._has_room)
 
+    def mark_as_read(self, position: int) -> None:
+        with self._changed:
+            self._ring.freed = position
+            while self._unread and self._unread[0] <= position:
+                self._unread.popleft()
+            self._changed.notify_all()
+
     def _has_room(self) -> bool:
-        return self._unsent < self._prefetch_factor or self._unsent_bytes < _OUTBOX_BYTES
+        return len(self._unread) < self._prefetch_factor or self._ring.stop - self._ring.freed < AHEAD_BYTES
 
     def _send(self) -> None:
         while True:
             with self._changed:
-                messages = self._changed.wait_for(lambda: self._messages)
-                self._messages = []
-            data = b"".join(chain.from_iterable(messages))
+                parts = self._changed.wait_for(lambda: self._unsent)
+                self._unsent = []
             try:
-                self._channel.sendall(data)
+                self._channel.sendall(b"".join(parts))
             except OSError:
                 os._exit(0)
-            with self._changed:
-                self._unsent -= len(messages)
-                self._unsent_bytes -= len(data)
-                self._changed.notify()
+
+
+class _Inbox:
+    """Receives in the background: pickled jobs, and the positions up to which the loader has read the results."""
+
+    def __init__(self, channel: socket.socket, outbox: _Outbox) -> None:
+        self._jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._receive, args=(channel, outbox), daemon=True).start()
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield pickle.loads(self._jobs.get())
+
+    def _receive(self, channel: socket.socket, outbox: _Outbox) -> None:
+        messages = channel.makefile("rb")
+        with suppress(EOFError, OSError, pickle.UnpicklingError):
+            while True:
+                message = pickle.load(messages)
+                if isinstance(message, int):
+                    outbox.mark_as_read(message)
+                else:
+                    self._jobs.put(message)
+        os._exit(0)  # the loader is gone
 
 
 def _exit_with_parent() -> None:

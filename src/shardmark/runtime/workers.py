@@ -21,9 +21,10 @@ from shardmark.runtime.failure import Failure
 from shardmark.runtime.jobs import Work
 from shardmark.runtime.notices import Reports
 from shardmark.runtime.ring import Ring
-from shardmark.runtime.worker import WorkerSetup, main
+from shardmark.runtime.worker import AHEAD_BYTES, WorkerSetup, main
 
 _MAX_DEATHS = 3  # in a row, with nothing delivered in between
+_UNTOLD_BYTES = AHEAD_BYTES // 4  # of results that are read before the worker hears of it
 
 
 class _Worker:
@@ -40,6 +41,17 @@ class _Worker:
         with theirs:
             self.process.start()
         self.stop = weakref.finalize(self, _stop, os.getpid(), self.process, self.results, self.channel)
+
+    def send(self, message: bytes | int) -> None:
+        with suppress(ConnectionError):  # a death is dealt with when its result is due
+            self.channel.sendall(pickle.dumps(message))
+
+    def take(self) -> Any:
+        result = self.ring.take(self.results)
+        if self.ring.stop - self.ring.freed >= _UNTOLD_BYTES:
+            self.ring.freed = self.ring.stop
+            self.send(self.ring.freed)
+        return result
 
 
 def _stop(owner: int, process: Any, results: Any, channel: socket.socket) -> None:
@@ -78,8 +90,7 @@ class WorkerPool:
     def submit(self, worker: int, job: Any) -> None:
         if worker not in self.running:
             self.running[worker] = _Worker(self._context, worker, self._setup, self._timeout)
-        with suppress(ConnectionError):  # a death is dealt with when its result is due
-            self.running[worker].channel.sendall(dumps(job))
+        self.running[worker].send(dumps(job))
 
     def receive(self, worker: int, unfinished: Callable[[], Iterable[Any]]) -> Any:
         deaths = 0
@@ -104,7 +115,7 @@ class WorkerPool:
             with timing.step(timing.WAITING_FOR_WORKERS):
                 running.results.peek(1)
             with timing.step(timing.MOVING):
-                result, seconds = running.ring.take(running.results)
+                result, seconds = running.take()
         except TimeoutError:
             raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds, on worker {worker}.") from None
         except (EOFError, ConnectionError, pickle.UnpicklingError):
