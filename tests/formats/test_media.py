@@ -28,9 +28,11 @@ def samples_of(rows):
 
 
 @pytest.mark.ffmpeg
-def test_an_audio_folder_on_the_hub_is_fetched_many_files_at_once(hub, repo, monkeypatch):
+@pytest.mark.parametrize(("files", "most_of_a_lane"), [(150, 20), (270, 36)])
+def test_an_audio_folder_on_the_hub_is_fetched_many_files_at_once(hub, repo, monkeypatch, files, most_of_a_lane):
+    """As many as datasets fetches, unless a lane has fewer. The batches of 4 are dealt to 8 lanes."""
     (hub.root / repo).mkdir(parents=True)
-    for number in range(150):
+    for number in range(files):
         (hub.root / repo / f"{number:03d}.wav").write_bytes(sound(number))
     source = load_dataset(repo, split="train", streaming=True)
     expected = samples_of(source)
@@ -39,9 +41,12 @@ def test_an_audio_folder_on_the_hub_is_fetched_many_files_at_once(hub, repo, mon
     admit, waiting, most = hub.admit, set(), []
 
     def slowly(*request):
+        """Holds a request until no more come, so that a busy machine counts as many as an idle one."""
         waiting.add(threading.get_ident())
-        time.sleep(0.02)
-        most.append(len(waiting))
+        seen = 0
+        while seen < len(waiting):
+            most.append(seen := len(waiting))
+            time.sleep(0.2)
         waiting.discard(threading.get_ident())
         return admit(*request)
 
@@ -50,7 +55,7 @@ def test_an_audio_folder_on_the_hub_is_fetched_many_files_at_once(hub, repo, mon
     most_of_datasets = max(most)
     most.clear()
     assert samples_of(joined(StatefulDataLoader(source, 4, collate_fn=list))) == expected
-    assert max(most) >= most_of_datasets > 1
+    assert max(most) >= min(most_of_datasets, most_of_a_lane) >= 20
 
 
 @pytest.mark.ffmpeg
