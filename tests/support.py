@@ -15,6 +15,7 @@ import random
 import socket
 import sys
 import tempfile
+import time
 import traceback
 import weakref
 from contextlib import contextmanager, nullcontext, suppress
@@ -187,6 +188,11 @@ def on_ranks(world_size, function, seconds=120):
             process.kill()
             process.join()
     return [results[rank] for rank in range(world_size)]
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.01)
 
 
 class Tally:

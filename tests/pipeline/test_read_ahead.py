@@ -4,13 +4,9 @@ import threading
 import time
 
 import pytest
+from support import wait_until
 
 from shardmark.pipeline.read_ahead import Cost, ReadAhead, ReadAheadPool
-
-
-def wait_until(condition):
-    while not condition():
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize(("given", "needed", "ahead"), [(2, 50, 2), (30, 50, 10), (30, 7, 7), (30, 1, 4)])

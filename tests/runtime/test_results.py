@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ids, recipe, resumed, saved, write
+from support import ids, recipe, resumed, saved, wait_until, write
 
 from shardmark import DataError, StatefulDataLoader
 from shardmark.runtime.ring import RING_BYTES, Ring
@@ -67,8 +67,7 @@ def test_a_worker_gets_ahead_by_3_mb_or_by_the_prefetch_factor(tmp_path, start, 
     batches = iter(StatefulDataLoader(data, collate_fn=collate, **options))
     for taken in range(1, 4):
         next(batches)
-        while made.stat().st_size < taken + ahead:
-            time.sleep(0.01)
+        wait_until(lambda due=taken + ahead: made.stat().st_size >= due)
     time.sleep(0.3)
     assert made.stat().st_size == taken + ahead
 

@@ -134,7 +134,10 @@ class _Outbox:
 
 
 class _Inbox:
-    """Receives in the background: pickled jobs, and the positions up to which the loader has read the results."""
+    """Receives in the background: pickled jobs, and the positions up to which the loader has read the results.
+
+    A job stays pickled until its turn, so that one which fails to load does not cut off the positions behind it.
+    """
 
     def __init__(self, channel: socket.socket, outbox: _Outbox) -> None:
         self._jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
